@@ -1,0 +1,71 @@
+"""Measures rdmascope beside other tools, and prints a Markdown table. scripts/bench runs this."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+from programs import Failed, Rig, Unavailable
+from rows import ROWS, Figure
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description="Measures rdmascope beside other tools.")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(ROWS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=5, help="runs behind each median (default: 5)")
+    parser.add_argument("--binary", type=Path, required=True, help="the rdmascope to measure (default: the release build)")
+    arguments = parser.parse_args()
+    if unknown := [row for row in arguments.rows if row not in ROWS]:
+        parser.error(f"there is no row named {unknown[0]}; the rows are {', '.join(ROWS)}")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    return arguments
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return f"{model[1] if model else os.uname().machine}, {len(os.sched_getaffinity(0))} cores, Linux {os.uname().release}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def print_line(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_figure(row: str, figure: Figure) -> None:
+    value, other = (f"{number(amount)} {figure.unit}" for amount in (figure.value, figure.other))
+    ratio = number(figure.value / figure.other) if figure.other else ""
+    verdict = {True: "met", False: "**missed**", None: ""}[figure.met]
+    print_line(row, figure.name, value, figure.against, other, ratio, figure.goal, verdict)
+
+
+def main() -> int:
+    """A missed goal is a result; only a row that breaks makes the status 1."""
+    arguments = parse_arguments()
+    status = 0
+    print(f"Medians of {arguments.rounds} on {machine()}.\n")
+    print_line("Row", "Figure", "Measured", "Against", "Its figure", "Ratio", "Goal", "Result")
+    print_line("---", "---", "--:", "---", "--:", "--:", "---", "---")
+    with tempfile.TemporaryDirectory() as folder:
+        rig = Rig(str(arguments.binary.resolve()), Path(folder))
+        for row in arguments.rows or ROWS:
+            try:
+                for figure in ROWS[row](rig, arguments.rounds):
+                    print_figure(row, figure)
+            except Unavailable as reason:
+                print(f"{row} is skipped: {reason}", file=sys.stderr)
+            except Failed as failure:
+                print(f"{row} failed: {failure}", file=sys.stderr)
+                status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,110 @@
+"""Runs the console in a pseudo-terminal, and measures what drawing costs."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import select
+import struct
+import subprocess
+import termios
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from programs import PATIENCE_S, Failed
+
+COLUMNS, LINES = 120, 40
+MARGIN_S = 0.3
+LEAVE_SCREEN = b"\x1b[?1049l"
+# A program waits for the answers to these: the cursor's position and the terminal's kind.
+ANSWERS = {b"\x1b[6n": b"\x1b[1;1R", b"\x1b[c": b"\x1b[?62c"}
+
+
+class Terminal:
+    def __init__(self, command: Sequence[str]) -> None:
+        self.master, slave = os.openpty()
+        fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", LINES, COLUMNS, 0, 0))
+        environment = {**os.environ, "TERM": "xterm-256color", "COLORTERM": "truecolor", "LC_ALL": "C.UTF-8"}
+        environment.pop("NO_COLOR", None)
+        self.process = subprocess.Popen(["setsid", "-c", *command], stdin=slave, stdout=slave, stderr=slave, env=environment)
+        os.close(slave)
+        self.shown = bytearray()
+        self.is_open = True
+
+    def drain(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.is_open and (left := deadline - time.monotonic()) > 0:
+            if not select.select([self.master], [], [], left)[0]:
+                return
+            try:
+                chunk = os.read(self.master, 1 << 16)
+            except OSError:  # Linux's end of file on a pty
+                chunk = b""
+            self.is_open = bool(chunk)
+            self.shown += chunk
+            for question, answer in ANSWERS.items():
+                if question in chunk:
+                    self.press(answer)
+
+    def press(self, keys: bytes) -> None:
+        with suppress(OSError):
+            os.write(self.master, keys)
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        os.close(self.master)
+
+    def scrollback(self) -> str:
+        text = self.shown.rpartition(LEAVE_SCREEN)[2].decode(errors="replace")
+        return re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
+
+
+def thread_seconds(task: Path) -> float:
+    if (task / "schedstat").exists():
+        return int((task / "schedstat").read_text().split()[0]) / 1e9
+    user, system = (task / "stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def cpu_seconds(pid: int, engines: bool) -> dict[str, float]:
+    """The CPU time of each engine thread, or of each other thread."""
+    seconds = {}
+    for task in Path(f"/proc/{pid}/task").glob("*"):
+        with suppress(OSError):  # the thread has ended
+            if (task / "comm").read_text().startswith("engine-") == engines:
+                seconds[task.name] = thread_seconds(task)
+    return seconds
+
+
+def watch(terminal: Terminal, seconds: float) -> float:
+    """Returns the percentage of a core that went to all but the engines, in the middle of the run."""
+    pid, deadline = terminal.process.pid, time.monotonic() + PATIENCE_S
+    while not cpu_seconds(pid, engines=True):
+        if not terminal.is_open or time.monotonic() > deadline:
+            raise Failed(f"no engine started:\n{terminal.scrollback()[-1000:]}")
+        terminal.drain(0.02)
+    terminal.drain(MARGIN_S)
+    before, start = cpu_seconds(pid, engines=False), time.monotonic()
+    terminal.drain(seconds - 2 * MARGIN_S)
+    after, elapsed = cpu_seconds(pid, engines=False), time.monotonic() - start
+    terminal.drain(3 * MARGIN_S)
+    return 100 * sum(total - before.get(thread, 0) for thread, total in after.items()) / elapsed
+
+
+def measure(command: Sequence[str], seconds: float) -> tuple[float, float]:
+    """Returns the Mpps of a run of this length, and the CPU share of its display."""
+    terminal = Terminal(command)
+    try:
+        share = watch(terminal, seconds)
+        terminal.press(b"q")
+        terminal.drain(PATIENCE_S)
+    finally:
+        terminal.close()
+    rate = re.search(r"(\d[\d,]*\.?\d*) Mpps", terminal.scrollback())
+    if not rate:
+        raise Failed(f"the console left no summary:\n{terminal.scrollback()[-1000:]}")
+    return float(rate[1].replace(",", "")), share

@@ -1,0 +1,232 @@
+"""The benchmark's rows: what each one runs, and the goal of each figure."""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import console
+from programs import BANDWIDTH, LAB, MAX_US, MPPS, TYPICAL_US, Rig, Unavailable, iperf3_gbps, last_result, output, perftest_rows
+
+SMALL_WRITES = "write-bw -s 2 -D 1"
+WIRE_GBPS = 400
+WIRE = f"REFNIC_GBPS={WIRE_GBPS}"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A median beside another figure. `met` is None where there is no goal."""
+
+    name: str
+    unit: str
+    value: float
+    against: str
+    other: float
+    goal: str = ""
+    met: bool | None = None
+
+
+def at_least(ratio: float, name: str, unit: str, value: float, against: str, other: float) -> Figure:
+    return Figure(name, unit, value, against, other, f"ratio at least {ratio:g}", value >= ratio * other)
+
+
+def at_most(ratio: float, name: str, unit: str, value: float, against: str, other: float) -> Figure:
+    return Figure(name, unit, value, against, other, f"ratio at most {ratio:g}", value <= ratio * other)
+
+
+def within(percent: float, name: str, unit: str, value: float, against: str, other: float) -> Figure:
+    return Figure(name, unit, value, against, other, f"within {percent:g}%", abs(value - other) <= other * percent / 100)
+
+
+def alternate(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    """The median of each measure. They take turns, in an order that flips, so that drift favours none."""
+    samples: list[list[float]] = [[] for _ in measures]
+    turns = list(zip(measures, samples))
+    for _ in range(rounds):
+        for measure, own in turns:
+            own.append(measure())
+        turns.reverse()
+    return [median(own) for own in samples]
+
+
+def message_rates(rig: Rig, rounds: int, post_list: int) -> list[float]:
+    option = f"-l {post_list}" if post_list > 1 else ""
+    return alternate(
+        rounds,
+        lambda: rig.ours(f"{SMALL_WRITES} {option}")["mpps"],
+        lambda: rig.bare_mpps(post_list),
+        lambda: rig.perftest(f"ib_write_bw -s 2 -n 16000000 {option}")[MPPS],
+    )
+
+
+def rate(rig: Rig, rounds: int) -> list[Figure]:
+    ours, bare, perftest = message_rates(rig, rounds, 1)
+    name = "2-byte writes, posted singly"
+    return [at_least(0.7, name, "Mpps", ours, "bare loop", bare), Figure(name, "Mpps", ours, "perftest", perftest)]
+
+
+def lists(rig: Rig, rounds: int) -> list[Figure]:
+    ours, bare, perftest = message_rates(rig, rounds, 32)
+    name = "2-byte writes, `-l 32`"
+    return [Figure(name, "Mpps", ours, "bare loop", bare), at_least(1, name, "Mpps", ours, "perftest", perftest)]
+
+
+def latency(rig: Rig, rounds: int) -> list[Figure]:
+    options = "-s 2 -n 1000000"
+    ours, perftest = alternate(
+        rounds,
+        lambda: rig.ours(f"read-lat {options}")["latency_ns"]["p50"],
+        lambda: rig.perftest(f"ib_read_lat {options}")[TYPICAL_US] * 1e3,
+    )
+    return [at_most(1, "Median read latency, nothing to wait for", "ns", ours, "perftest", perftest)]
+
+
+def known(rig: Rig, rounds: int) -> list[Figure]:
+    ours, perftest = alternate(
+        rounds,
+        lambda: rig.ours("write-bw -D 1", WIRE)["gbps"],
+        lambda: rig.perftest("ib_write_bw -n 700000 --report_gbits", WIRE)[BANDWIDTH],
+    )
+    name = f"Bandwidth of a {WIRE_GBPS} Gb/s wire"
+    return [within(1, name, "Gb/s", ours, "the truth", WIRE_GBPS), Figure(name, "Gb/s", ours, "perftest", perftest)]
+
+
+def stall(rig: Rig, rounds: int) -> list[Figure]:
+    planted_us = 20_000
+    nic = f"REFNIC_LATENCY_NS=1000 REFNIC_SPIKE_AT=500 REFNIC_SPIKE_NS={planted_us * 1000}"
+    ours, perftest = alternate(
+        rounds,
+        lambda: rig.ours("read-lat -n 1000", nic)["latency_ns"]["max"] / 1e3,
+        lambda: rig.perftest("ib_read_lat -n 1000", nic)[MAX_US],
+    )
+    name = "Maximum of 1,000 reads, one of them stalled"
+    return [within(1, name, "us", ours, "the truth", planted_us), Figure(name, "us", ours, "perftest", perftest)]
+
+
+def memory(rig: Rig, rounds: int) -> list[Figure]:
+    ours_few, perftest_few, ours_many, perftest_many = alternate(
+        rounds,
+        lambda: rig.our_peak_mb("read-lat -n 1000000"),
+        lambda: rig.perftest_peak_mb("ib_read_lat -n 1000000"),
+        lambda: rig.our_peak_mb("read-lat -n 10000000"),
+        lambda: rig.perftest_peak_mb("ib_read_lat -n 10000000"),
+    )
+    few, many = "Peak memory, 1M latency samples", "Peak memory, 10M latency samples"
+    return [
+        Figure(few, "MB", ours_few, "perftest's client", perftest_few),
+        Figure(many, "MB", ours_many, "perftest's client", perftest_many, "under 25 MB", ours_many < 25),
+        # The peak of one and the same run varies by a few pages.
+        at_most(1.05, many, "MB", ours_many, "1M samples", ours_few),
+    ]
+
+
+def drawing(rig: Rig, rounds: int) -> list[Figure]:
+    seconds, most_percent = 2, 3
+    options = f"write-bw -s 2 -D {seconds}"
+    shares: list[float] = []
+
+    def drawn_mpps() -> float:
+        mpps, share = console.measure(rig.our_command(options), seconds)
+        shares.append(share)
+        return mpps
+
+    drawn, undrawn = alternate(rounds, drawn_mpps, lambda: rig.ours(options)["mpps"])
+    screen, share = f"the console at {console.COLUMNS}x{console.LINES}", median(shares)
+    return [
+        within(3, f"2-byte writes under {screen}", "Mpps", drawn, "`--json`", undrawn),
+        Figure(f"CPU beside the engine, with {screen}", "%", share, "one core", 100, f"under {most_percent}%", share < most_percent),
+    ]
+
+
+def tcp(rig: Rig, rounds: int) -> list[Figure]:
+    command = [rig.binary, *"run write-bw -d tcp -D 1 --json".split()]
+    ours, iperf3 = alternate(rounds, lambda: last_result(output(command))["gbps"], lambda: iperf3_gbps(1))
+    return [at_least(0.9, "TCP on loopback", "Gb/s", ours, "one iperf3 stream", iperf3)]
+
+
+def threads(rig: Rig, rounds: int) -> list[Figure]:
+    both = "--threads 2 -q 2"
+    two, one, two_bare, one_bare, two_wires, one_wire = alternate(
+        rounds,
+        lambda: rig.ours(f"{SMALL_WRITES} {both}")["mpps"],
+        lambda: rig.ours(SMALL_WRITES)["mpps"],
+        lambda: rig.bare_mpps(loops=2),
+        lambda: rig.bare_mpps(loops=1),
+        lambda: rig.ours(f"write-bw -D 1 {both}", WIRE)["gbps"],
+        lambda: rig.ours("write-bw -D 1", WIRE)["gbps"],
+    )
+    return [
+        at_least(1.8, "Two engines, 2-byte writes", "Mpps", two, "one engine", one),
+        Figure("Two bare loops: this machine's ceiling", "Mpps", two_bare, "one bare loop", one_bare),
+        at_least(1.8, f"Two engines, a {WIRE_GBPS} Gb/s wire each", "Gb/s", two_wires, "one engine", one_wire),
+    ]
+
+
+def qps(rig: Rig, rounds: int) -> list[Figure]:
+    many, one = alternate(
+        rounds,
+        lambda: rig.ours(f"{SMALL_WRITES} -q 1024")["mpps"],
+        lambda: rig.ours(f"{SMALL_WRITES} -q 1")["mpps"],
+    )
+    return [at_least(0.5, "2-byte writes on 1,024 QPs", "Mpps", many, "one QP", one)]
+
+
+def pacing(rig: Rig, rounds: int) -> list[Figure]:
+    def paced_mbps(gbps: float, size: int) -> float:
+        return float(rig.ours(f"write-bw -D 3 -s {size} --rate-limit {gbps}")["gbps"]) * 1e3
+
+    # 1 Mb/s is under six messages of 64 KiB in 3 s: too few to show an error of 1%.
+    cases = [(0.001, 64), (1, 65536), (100, 65536)]
+    achieved = alternate(rounds, *(partial(paced_mbps, gbps, size) for gbps, size in cases))
+    return [
+        within(1, f"`--rate-limit {gbps} -s {size}`", "Mb/s", mbps, "the target", gbps * 1e3)
+        for (gbps, size), mbps in zip(cases, achieved)
+    ]
+
+
+def lab(rig: Rig, rounds: int) -> list[Figure]:
+    rxe_lab = str(LAB / "rxe-lab")
+    prepared = subprocess.run([rxe_lab, "--prepare"], stderr=subprocess.PIPE, text=True, check=False)
+    if prepared.returncode == 77:
+        raise Unavailable(prepared.stderr.strip())
+    # Without --report_gbits it prints MiB/s, which has more digits at this rate.
+    perftest = "ib_write_bw -n 400 -F"
+    script = f"""
+        set -e
+        tc qdisc add dev vb root netem rate 50mbit limit 100000
+        for round in $(seq {rounds}); do
+            {shlex.quote(rig.binary)} run write-bw -d rxe_b --peer-device rxe_a -n 400 --json
+            echo end of ours
+            {perftest} -d rxe_a >/dev/null &
+            until ss -Hltn sport = 18515 | grep -q .; do sleep 0.1; done
+            {perftest} -d rxe_b 127.0.0.1
+            wait
+        done
+    """
+    limit_s = 60 + 30 * rounds
+    settings = [f"LAB_DIRS={Path(rig.binary).parent}", f"LAB_TIMEOUT={limit_s}"]
+    text = output(["env", *settings, rxe_lab, "bash", "-c", script], limit_s + 10)
+    ours = median(last_result(part)["gbps"] * 1e3 for part in text.split("end of ours")[:-1])
+    theirs = median(row[BANDWIDTH] * 8 * 2**20 / 1e6 for row in perftest_rows(text))
+    return [within(3, "Soft-RoCE behind a 50 Mb/s limit", "Mb/s", ours, "perftest", theirs)]
+
+
+ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
+    "rate": rate,
+    "lists": lists,
+    "latency": latency,
+    "known": known,
+    "stall": stall,
+    "memory": memory,
+    "console": drawing,
+    "tcp": tcp,
+    "threads": threads,
+    "qps": qps,
+    "pacing": pacing,
+    "lab": lab,
+}
