@@ -1,0 +1,109 @@
+//! The command line.
+
+use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
+
+use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+
+use super::options::{Cores, TestOptions, core_list, period};
+use crate::{
+    peer::{DEFAULT_PORT, Permission},
+    widgets::theme::Palette,
+};
+
+/// A terminal console for RDMA performance. Without a command, it opens the console at the setup form.
+#[derive(Parser)]
+#[command(name = "rdmascope", version, propagate_version = true, args_override_self = true, max_term_width = 120)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Action>,
+    /// Take a test's options from a TOML file, or from a shipped profile by name. Flags win over it
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Output")]
+    pub profile: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Output")]
+pub struct Output {
+    /// Print a line for each interval and a summary, instead of the console
+    #[arg(long, global = true, conflicts_with = "json")]
+    pub plain: bool,
+    /// Print JSON Lines, instead of the console
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The time between two lines of --plain or --json, at least 100ms [default: 1s]
+    #[arg(long, global = true, value_name = "TIME", value_parser = interval)]
+    pub interval: Option<Duration>,
+    /// The console's colours [default: dark, or mono if NO_COLOR is set]
+    #[arg(long, global = true)]
+    pub theme: Option<Palette>,
+    /// Draw lines with blocks, for fonts that have no braille
+    #[arg(long, global = true)]
+    pub no_braille: bool,
+    /// Read this folder in place of /sys
+    #[arg(long, global = true, value_name = "DIR", default_value = "/sys")]
+    pub sysfs_root: PathBuf,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    Some(period(text)?)
+        .filter(|time| *time >= Duration::from_millis(100))
+        .ok_or_else(|| "the engine reports every 100ms".to_owned())
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run one test, against HOST or with both ends in this process
+    #[command(args_override_self = true)]
+    Run(Box<TestOptions>),
+    /// Stay up and serve any test that a client asks for
+    Serve(ServeOptions),
+    /// List this host's RDMA ports
+    Devices,
+}
+
+#[derive(Args)]
+pub struct ServeOptions {
+    /// The TCP port to listen on; 0 takes a free one
+    #[arg(short, long, value_name = "N", default_value_t = DEFAULT_PORT)]
+    pub port: u16,
+    /// Listen on this address only [default: all]
+    #[arg(long, value_name = "IP")]
+    pub bind: Option<IpAddr>,
+    /// Offer only this device, or several as a,b [default: the one that holds the address that the client reached]
+    #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "NAME")]
+    pub devices: Option<String>,
+    /// The device's port [default: the first active one]
+    #[arg(short = 'i', long, value_name = "N")]
+    pub ib_port: Option<u8>,
+    /// The GID to send from [default: the address that the client reached]
+    #[arg(short = 'x', long, value_name = "N")]
+    pub gid_index: Option<u8>,
+    /// The engines' cores, such as 3 or 8-11 [default: free ones near the device]
+    #[arg(long, value_name = "LIST", value_parser = core_list)]
+    pub core: Option<Cores>,
+    /// Let clients ask for these too
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    pub permit: Vec<Permission>,
+    /// Serve only clients that have the secret in this file
+    #[arg(long, value_name = "FILE")]
+    pub token_file: Option<PathBuf>,
+}
+
+/// perftest mixes `-` and `_` in its long names, so either is taken.
+fn with_hyphens(argument: OsString) -> OsString {
+    match argument.to_str().filter(|text| text.starts_with("--")) {
+        Some(text) => {
+            let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));
+            (name.replace('_', "-") + value).into()
+        }
+        None => argument,
+    }
+}
+
+/// Exits on bad usage, `--help` and `--version`.
+pub fn parse() -> (Cli, ArgMatches) {
+    let matches = Cli::command().get_matches_from(std::env::args_os().map(with_hyphens));
+    (Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()), matches)
+}

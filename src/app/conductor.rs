@@ -1,0 +1,303 @@
+//! Leads one run through its segments: sweep points, turns of a knob, pauses.
+
+use std::{collections::VecDeque, pin::pin, sync::Arc, time::Duration};
+
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, sleep, sleep_until},
+};
+
+use super::{knob::Knob, probe::Probe, request::Request};
+use crate::{
+    counters::sampler::Sampler,
+    engine::{
+        loops::PeerKind,
+        plan::{Direction, Length, Plan},
+    },
+    failure::{Failure, Result},
+    peer::{Halt, Limits, Run, Session, Stock},
+    timeline::{
+        event::{Event, Feed, NoticeKind, Whose},
+        measurement::Measurement,
+        segment::{Axis, Segment, SweepPoint},
+    },
+};
+
+const SWEEP_POINT: Duration = Duration::from_millis(500);
+/// How long a user who has asked to stop waits for the messages in flight.
+const STOP_PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Steer {
+    Turn(Knob),
+    TogglePause,
+    Stop,
+}
+
+/// Dropping it stops the run.
+pub type Wheel = mpsc::UnboundedSender<Steer>;
+
+/// Starts the run in the background. `usual_length` applies where the request has none. It ends with `Event::Finished`.
+pub fn start(request: Request, usual_length: Length, feed: Feed) -> Wheel {
+    let (wheel, steering) = mpsc::unbounded_channel();
+    tokio::spawn(async move {
+        feed.send(Event::Connecting(request.plan.test, request.target.host.clone()));
+        let course = Course {
+            steering,
+            feed: feed.clone(),
+            next: None,
+            refusal: None,
+            limits: None,
+            is_paused: false,
+            is_stopped: false,
+        };
+        Conductor { request, usual_length, feed: feed.clone(), course }.conduct().await;
+        feed.send(Event::Finished);
+    });
+    wheel
+}
+
+/// What the user has asked for since the segment began.
+struct Course {
+    steering: mpsc::UnboundedReceiver<Steer>,
+    feed: Feed,
+    next: Option<Plan>,
+    /// Why this run cannot be changed.
+    refusal: Option<&'static str>,
+    limits: Option<Limits>,
+    is_paused: bool,
+    is_stopped: bool,
+}
+
+impl Course {
+    /// Waits for the next wish that takes effect. Safe to cancel.
+    async fn change(&mut self, current: &Plan) {
+        loop {
+            let Some(steer) = self.steering.recv().await else {
+                if std::mem::replace(&mut self.is_stopped, true) {
+                    std::future::pending::<()>().await;
+                }
+                return;
+            };
+            match (steer, self.refusal, self.limits) {
+                (Steer::Stop, ..) => return self.is_stopped = true,
+                (_, Some(refusal), _) => self.feed.notice(NoticeKind::Note, refusal),
+                (_, _, None) => {}
+                (Steer::TogglePause, ..) => {
+                    self.is_paused = !self.is_paused;
+                    let kind = if self.is_paused { NoticeKind::Paused } else { NoticeKind::Resumed };
+                    return self.feed.notice(kind, kind.name());
+                }
+                (Steer::Turn(knob), _, Some(limits)) => {
+                    let plan = self.next.as_ref().unwrap_or(current);
+                    match knob.turn(plan, |plan| limits.check(plan)) {
+                        Ok((next, _)) if next == *plan => {}
+                        Ok((next, what)) => {
+                            self.next = Some(next);
+                            return self.feed.notice(NoticeKind::PlanChanged, what);
+                        }
+                        Err(refusal) => {
+                            self.feed.notice(NoticeKind::Note, format!("Not changed: {}.", refusal.message))
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Nothing, if the run is stopped first.
+    async fn unless_stopped<T>(&mut self, current: &Plan, work: impl Future<Output = T>) -> Option<T> {
+        let mut work = pin!(work);
+        while !self.is_stopped {
+            tokio::select! {
+                done = &mut work => return Some(done),
+                () = self.change(current) => {}
+            }
+        }
+        None
+    }
+}
+
+struct Conductor {
+    request: Request,
+    usual_length: Length,
+    feed: Feed,
+    course: Course,
+}
+
+impl Conductor {
+    async fn conduct(mut self) {
+        let Request { plan, placement, target, linger, .. } = self.request.clone();
+        let mut session =
+            match self.course.unless_stopped(&plan, Session::open(&target, &plan, &placement, &self.feed)).await {
+                Some(Ok(session)) => session,
+                Some(Err(failure)) => return self.feed.send(Event::Failed(failure)),
+                None => return,
+            };
+        let feed = self.feed.clone();
+        let _sampler = Sampler::start(&placement.sysfs, session.here.ports(), move |seen| {
+            feed.send(Event::Observed(Whose::Here, seen))
+        });
+        let mut probe = None;
+        let failure = self.play(&mut session, &mut probe).await.err();
+        failure.iter().for_each(|failure| self.feed.send(Event::Failed(failure.clone())));
+        if let Some(probe) = probe {
+            probe.stop().await;
+        }
+        let linger = if failure.is_none() { linger } else { Duration::ZERO };
+        session
+            .close(failure.as_ref(), async { self.course.unless_stopped(&plan, sleep(linger)).await.unwrap_or(()) })
+            .await;
+    }
+
+    /// The plan of each segment that is known beforehand.
+    fn programme(&self, session: &Session) -> Result<VecDeque<(Plan, Option<SweepPoint>)>> {
+        let (request, limits) = (&self.request, session.limits());
+        let mut plan = request.plan.clone();
+        let must_count = session.peer_kind() == PeerKind::Perftest && plan.keeps_perftest_busy();
+        plan.length = request.length.unwrap_or(match request.sweep {
+            _ if must_count => Length::Messages(plan.test.default_count()),
+            Some(_) => Length::of(SWEEP_POINT),
+            None => self.usual_length,
+        });
+        if !request.size_is_given {
+            plan.size = plan.size.min(limits.largest_message(&plan));
+        }
+        let Some((axis, last)) = request.sweep else { return Ok([(plan, None)].into()) };
+        let doublings =
+            std::iter::successors(Some(if axis == Axis::Size { 2 } else { 1 }), |value: &u32| value.checked_mul(2));
+        let point = |value: u32| {
+            let mut point = plan.clone();
+            *axis.field(&mut point) = value;
+            point
+        };
+        let plans: Vec<Plan> = doublings
+            .take_while(|value| *value < last)
+            .chain([last])
+            .map(point)
+            .filter(|plan| limits.check(plan).is_ok())
+            .collect();
+        let (Some(first), Some(last)) =
+            (plans.first().map(|plan| axis.of(plan)), plans.last().map(|plan| axis.of(plan)))
+        else {
+            return limits.check(&point(last)).map(|()| VecDeque::new());
+        };
+        let count = plans.len();
+        Ok(plans
+            .into_iter()
+            .enumerate()
+            .map(|(index, plan)| (plan, Some(SweepPoint { axis, index, count, first, last })))
+            .collect())
+    }
+
+    fn refuse_what_perftest_cannot_follow(&self) -> Result<()> {
+        let Request { plan, sweep, probe, warm_up, .. } = &self.request;
+        Stock::refuse(&[
+            (*probe, "--probe"),
+            (sweep.is_some_and(|(axis, _)| axis != Axis::Size), "--sweep"),
+            (sweep.is_some() && plan.direction == Direction::In && !plan.has_arrivals(), "-a with --reversed"),
+            (*warm_up && plan.keeps_perftest_busy(), "--perform-warm-up"),
+        ])
+    }
+
+    async fn play(&mut self, session: &mut Session, probe: &mut Option<Probe>) -> Result<()> {
+        let is_stock = session.peer_kind() == PeerKind::Perftest;
+        let mut programme = self.programme(session)?;
+        self.course.limits = Some(session.limits());
+        self.course.refusal = self.request.sweep.map(|_| "A sweep turns the knobs itself.");
+        if let Some((largest, _)) = programme.back().filter(|_| is_stock) {
+            self.course.refusal = Some("A perftest server cannot follow a change. Run `rdmascope serve` there.");
+            self.refuse_what_perftest_cannot_follow()?;
+            self.course.unless_stopped(largest, session.prepare(largest)).await.transpose()?;
+        }
+        if self.request.probe {
+            *probe = self
+                .course
+                .unless_stopped(&self.request.plan, Probe::start(&self.request, &self.feed))
+                .await
+                .transpose()?;
+        }
+        let mut index = 0;
+        while let Some((plan, sweep)) = programme.pop_front() {
+            if !is_stock {
+                self.course.unless_stopped(&plan, session.prepare(&plan)).await.transpose()?;
+            }
+            if self.course.is_stopped {
+                break;
+            }
+            let mut used_ns = 0;
+            if self.course.next.is_none() && !self.course.is_paused {
+                let segment = Arc::new(session.segment(index, &plan, sweep));
+                used_ns = self.measure(session, segment, probe.as_ref()).await?;
+                index += 1;
+            }
+            let goes_on = self.course.is_paused || self.course.next.is_some();
+            while self.course.is_paused && !self.course.is_stopped {
+                self.course.change(&plan).await;
+            }
+            // The time that is left carries over; a count starts again.
+            let mut next = self.course.next.take().unwrap_or(plan);
+            if let Length::Nanos(nanos) = &mut next.length {
+                *nanos = nanos.saturating_sub(used_ns);
+            }
+            if goes_on && next.check().is_ok() {
+                programme.push_front((next, None));
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns how long the segment took.
+    async fn measure(&mut self, session: &mut Session, segment: Arc<Segment>, probe: Option<&Probe>) -> Result<u64> {
+        let plan = &segment.plan;
+        if self.request.warm_up {
+            let messages = if plan.test.is_latency() { 128 } else { plan.tx_depth.into() };
+            self.run(session, segment.clone(), None, Length::Messages(messages)).await?.1.map_or(Ok(()), Err)?;
+        }
+        if segment.index == 0
+            && segment.here.engines.iter().chain(&segment.peer.engines).any(|engine| engine.shares_core)
+            && plan.spins()
+        {
+            self.feed.notice(
+                NoticeKind::Note,
+                "There are more polling engines than free cores, so they take turns. Expect lower figures.",
+            );
+        }
+        probe.map(Probe::take);
+        self.feed.send(Event::Began(segment.clone()));
+        let began = Instant::now();
+        let (measurement, failure) = self.run(session, segment.clone(), Some(self.feed.clone()), plan.length).await?;
+        let measurement = Measurement {
+            probe: probe.map(Probe::take),
+            idle_probe: probe.map(|probe| probe.idle.clone()),
+            ..measurement
+        };
+        self.feed.send(Event::Ended(Arc::new(measurement)));
+        failure.map_or(Ok(crate::units::nanos(began.elapsed())), Err)
+    }
+
+    async fn run(
+        &mut self,
+        session: &mut Session,
+        segment: Arc<Segment>,
+        feed: Option<Feed>,
+        length: Length,
+    ) -> Result<(Measurement, Option<Failure>)> {
+        let ((halt, halted), plan) = (watch::channel(Halt::No), segment.plan.clone());
+        let mut running = pin!(session.run(Run { segment, feed, halt: halted }, length));
+        let mut give_up_at = None;
+        loop {
+            if self.course.is_stopped || self.course.is_paused || self.course.next.is_some() {
+                halt.send_if_modified(|halt| *halt == Halt::No && std::mem::replace(halt, Halt::Drain) == Halt::No);
+                give_up_at = give_up_at.or(self.course.is_stopped.then(|| Instant::now() + STOP_PATIENCE));
+            }
+            tokio::select! {
+                ended = &mut running => return ended,
+                () = self.course.change(&plan) => {}
+                () = sleep_until(give_up_at.unwrap_or_else(Instant::now)), if give_up_at.is_some() && *halt.borrow() != Halt::Now => {
+                    halt.send_replace(Halt::Now);
+                }
+            }
+        }
+    }
+}

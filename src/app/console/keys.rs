@@ -1,0 +1,197 @@
+//! Every key, declared once: for handling, for the hints, for the `?` overlay and for the manual.
+
+use crossterm::event::{
+    KeyCode::{self, Char},
+    KeyEvent, KeyModifiers,
+};
+
+use crate::{
+    app::knob::Knob,
+    timeline::segment::Axis,
+    widgets::{help::Section, screen::Screen},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Action {
+    Quit,
+    Help,
+    Back,
+    Setup,
+    Again,
+    SweepSizes,
+    Stop,
+    Pause,
+    Turn(Knob),
+    ScaleRate(f64),
+    Show(Screen),
+    Focus(isize),
+    Expand,
+    Freeze,
+    Zoom(Option<isize>),
+    Cursor(f64),
+    Scroll(isize),
+    MarkBaseline,
+    Overlay,
+    Theme,
+    Braille,
+}
+
+pub struct Binding {
+    section: &'static str,
+    label: &'static str,
+    what: &'static str,
+    keys: &'static [(KeyCode, Action)],
+}
+
+const fn bind(
+    section: &'static str,
+    label: &'static str,
+    what: &'static str,
+    keys: &'static [(KeyCode, Action)],
+) -> Binding {
+    Binding { section, label, what, keys }
+}
+
+const TEST: &str = "Test";
+const KNOBS: &str = "Knobs: halve, double";
+const TIME: &str = "Time";
+const LOOK: &str = "Look";
+
+const BINDINGS: [Binding; 27] = {
+    use Action::*;
+    use Knob::{Double, Halve};
+    [
+        bind(TEST, "s", "set up a test", &[(Char('s'), Setup)]),
+        bind(TEST, "n", "run it anew", &[(Char('n'), Again)]),
+        bind(TEST, "a", "sweep its size", &[(Char('a'), SweepSizes)]),
+        bind(TEST, "space", "pause, resume", &[(Char(' '), Pause)]),
+        bind(TEST, "x", "stop", &[(Char('x'), Stop)]),
+        bind(TEST, "q", "quit, with a summary", &[(Char('q'), Quit)]),
+        bind(KNOBS, "[ ]", "size", &[(Char('['), Turn(Halve(Axis::Size))), (Char(']'), Turn(Double(Axis::Size)))]),
+        bind(KNOBS, "{ }", "QPs", &[(Char('{'), Turn(Halve(Axis::Qps))), (Char('}'), Turn(Double(Axis::Qps)))]),
+        bind(KNOBS, "d D", "depth", &[(Char('d'), Turn(Halve(Axis::Depth))), (Char('D'), Turn(Double(Axis::Depth)))]),
+        bind(
+            KNOBS,
+            "p P",
+            "post list",
+            &[(Char('p'), Turn(Halve(Axis::PostList))), (Char('P'), Turn(Double(Axis::PostList)))],
+        ),
+        bind(KNOBS, "< >", "rate limit", &[(Char('<'), ScaleRate(0.5)), (Char('>'), ScaleRate(2.0))]),
+        bind(KNOBS, "u", "no rate limit", &[(Char('u'), Turn(Knob::Unlimit))]),
+        bind(KNOBS, "v", "next verb", &[(Char('v'), Turn(Knob::NextVerb))]),
+        bind(TIME, "f", "freeze; the test goes on", &[(Char('f'), Freeze)]),
+        bind(
+            TIME,
+            "+ - 0",
+            "zoom in, out, reset",
+            &[
+                (Char('+'), Zoom(Some(-1))),
+                (Char('='), Zoom(Some(-1))),
+                (Char('-'), Zoom(Some(1))),
+                (Char('0'), Zoom(None)),
+            ],
+        ),
+        bind(
+            TIME,
+            "← → h l",
+            "move the cursor",
+            &[
+                (KeyCode::Left, Cursor(-1.0)),
+                (KeyCode::Right, Cursor(1.0)),
+                (Char('h'), Cursor(-1.0)),
+                (Char('l'), Cursor(1.0)),
+            ],
+        ),
+        bind(TIME, "H L", "move it faster", &[(Char('H'), Cursor(-10.0)), (Char('L'), Cursor(10.0))]),
+        bind(
+            LOOK,
+            "1 to 7",
+            "choose a screen",
+            &[
+                (Char('1'), Show(Screen::Live)),
+                (Char('2'), Show(Screen::Latency)),
+                (Char('3'), Show(Screen::Counters)),
+                (Char('4'), Show(Screen::Host)),
+                (Char('5'), Show(Screen::Sweep)),
+                (Char('6'), Show(Screen::Events)),
+                (Char('7'), Show(Screen::Runs)),
+            ],
+        ),
+        bind(LOOK, "Tab", "focus the next panel", &[(KeyCode::Tab, Focus(1)), (KeyCode::BackTab, Focus(-1))]),
+        bind(LOOK, "e", "expand the panel", &[(Char('e'), Expand)]),
+        bind(
+            LOOK,
+            "↑ ↓ k j",
+            "select or scroll",
+            &[(KeyCode::Up, Scroll(-1)), (KeyCode::Down, Scroll(1)), (Char('k'), Scroll(-1)), (Char('j'), Scroll(1))],
+        ),
+        bind(LOOK, "Enter", "compare with this result", &[(KeyCode::Enter, MarkBaseline)]),
+        bind(LOOK, "o", "overlay earlier sweeps", &[(Char('o'), Overlay)]),
+        bind(LOOK, "t", "next theme", &[(Char('t'), Theme)]),
+        bind(LOOK, "b", "braille or blocks", &[(Char('b'), Braille)]),
+        bind(LOOK, "Esc", "step back", &[(KeyCode::Esc, Back)]),
+        bind(LOOK, "?", "this list", &[(Char('?'), Help)]),
+    ]
+};
+
+pub fn is_interrupt(key: KeyEvent) -> bool {
+    key.modifiers.contains(KeyModifiers::CONTROL) && key.code == Char('c')
+}
+
+pub fn action(key: KeyEvent) -> Option<Action> {
+    let mut keys = BINDINGS.iter().flat_map(|binding| binding.keys);
+    keys.find(|(code, _)| *code == key.code && !key.modifiers.intersects(KeyModifiers::CONTROL | KeyModifiers::ALT))
+        .map(|(_, action)| *action)
+}
+
+/// A server has no test of its own to start or change.
+pub fn sections(is_server: bool) -> Vec<Section<'static>> {
+    let section = |bindings: &[Binding]| {
+        (bindings[0].section, bindings.iter().map(|binding| (binding.label, binding.what)).collect())
+    };
+    let sections = BINDINGS.chunk_by(|a, b| a.section == b.section).map(section);
+    sections.filter(|(name, _): &Section<'_>| !is_server || [TIME, LOOK].contains(name)).collect()
+}
+
+pub fn hints(screen: Screen, is_running: bool, is_server: bool) -> Vec<(&'static str, &'static str)> {
+    let own: &[(&str, &str)] = match screen {
+        Screen::Runs => &[("↑ ↓", "select B"), ("Enter", "mark A")],
+        Screen::Live if is_server => &[("↑ ↓", "client")],
+        Screen::Sweep if !is_server => &[("a", "sweep"), ("o", "overlay")],
+        _ => &[],
+    };
+    let test: &[(&str, &str)] = match (is_server, is_running) {
+        (true, _) => &[],
+        (_, true) => &[("s", "setup"), ("space", "pause"), ("[ ]", "size"), ("{ }", "QPs")],
+        (_, false) => &[("s", "setup"), ("n", "run anew")],
+    };
+    let time = [("f", "freeze"), ("+ -", "zoom"), ("← →", "cursor"), ("e", "expand")];
+    let more: &[(&str, &str)] =
+        if is_running && !is_server { &[("d D", "depth"), ("< >", "limit"), ("v", "verb")] } else { &[] };
+    [own, test, &time, more, &[("?", "help"), ("q", "quit")]].concat()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_key_is_bound_twice() {
+        let codes: Vec<KeyCode> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|(code, _)| *code).collect();
+        assert_eq!(codes.iter().collect::<std::collections::HashSet<_>>().len(), codes.len());
+    }
+
+    #[test]
+    fn the_manual_and_the_hints_follow_the_table() {
+        let manual = include_str!("../../../docs/console.md");
+        for Binding { label, what, .. } in BINDINGS {
+            assert!(manual.contains(&format!("| `{label}` | {what} |")), "{label}");
+        }
+        for (key, _) in Screen::ALL
+            .into_iter()
+            .flat_map(|screen| [hints(screen, true, false), hints(screen, false, false)].concat())
+        {
+            assert!(BINDINGS.iter().any(|binding| binding.label.starts_with(key)), "{key}");
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Turns options into what a run needs, and refuses what cannot be done before anything is allocated.
+
+use std::{fs::File, io::Read, net::Ipv6Addr, path::Path, sync::Arc, time::Duration};
+
+use super::options::{RateUnit, TestOptions};
+use crate::{
+    engine::{
+        payload,
+        placement::{MappedFile, Placement},
+        plan::{self, Carrier, Connection, Direction, Length, Plan, Rate, Test, Verb},
+        rules::{exclude, require},
+    },
+    failure::{Failure, Result},
+    peer::{DEFAULT_PORT, Target, Token},
+    text::Text,
+    timeline::segment::Axis,
+    units,
+};
+
+const USUAL_GROUP: Ipv6Addr = Ipv6Addr::new(0xff01, 0, 2, 0xc985, 0, 0, 0, 0);
+const LARGEST_TYPED_FILE: u64 = 16 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Request {
+    pub plan: Plan,
+    pub placement: Placement,
+    pub target: Target,
+    /// Nothing leaves it to the kind of output and of server.
+    pub length: Option<Length>,
+    /// A size that was not given may shrink to what the transport can carry.
+    pub size_is_given: bool,
+    /// The axis, and its last point.
+    pub sweep: Option<(Axis, u32)>,
+    pub warm_up: bool,
+    pub probe: bool,
+    pub linger: Duration,
+    pub report_period: Option<Duration>,
+    pub shows_peak: bool,
+}
+
+pub fn device_list(names: Option<&str>) -> Vec<Text> {
+    names.unwrap_or("").split(',').map(str::trim).filter(|name| !name.is_empty()).map(Text::from).collect()
+}
+
+/// A file that a user wrote.
+pub fn read_typed_file(path: &Path) -> std::result::Result<String, String> {
+    let mut text = String::new();
+    File::open(path)
+        .and_then(|file| file.take(LARGEST_TYPED_FILE + 1).read_to_string(&mut text))
+        .map_err(|error| error.to_string())?;
+    if text.len() as u64 > LARGEST_TYPED_FILE {
+        Err(format!("it is larger than {}", units::size(LARGEST_TYPED_FILE)))
+    } else {
+        Ok(text)
+    }
+}
+
+fn read_payload(path: &Path) -> Result<Arc<[u8]>> {
+    read_typed_file(path).and_then(|text| payload::parse(&text)).map(Arc::from).map_err(|why| {
+        let hint = "Save it as UTF-8 text, with words like 0xaaaaaaaa, 0xbbbbbbbb.";
+        Failure::usage(format!("cannot use the payload in {}: {why}", path.display()), hint)
+    })
+}
+
+impl TestOptions {
+    fn is_tcp(&self) -> bool {
+        device_list(self.devices.as_deref()).iter().any(|name| &**name == "tcp")
+    }
+
+    fn ports(&self) -> u32 {
+        device_list(self.devices.as_deref()).len().max(1) as u32 * if self.dualport { 2 } else { 1 }
+    }
+
+    /// The rules about options that never reach the plan. The plan has its own.
+    fn check(&self, plan: &Plan) -> Result<()> {
+        let name = plan.test.to_string();
+        let test = |applies: bool| (applies, name.as_str());
+        let (verb, sweeps) = (plan.test.verb(), self.all || self.sweep.is_some());
+        let sweep = (sweeps, if self.all { "-a" } else { "--sweep" });
+        let (count, endless) = ((self.iters.is_some(), "-n"), (self.run_infinitely, "--run-infinitely"));
+        exclude(count, &[(self.duration.is_some(), "-D"), endless], "each says when the run ends")?;
+        exclude(endless, &[sweep, (self.margin.is_some(), "-f")], "it needs a run that ends")?;
+        exclude(
+            (self.all, "-a"),
+            &[(self.sweep.is_some_and(|axis| axis != Axis::Size), "--sweep")],
+            "a sweep has one axis",
+        )?;
+        let sweeps_size = self.all || self.sweep == Some(Axis::Size);
+        exclude(test(verb == Verb::Atomic), &[(sweeps_size, sweep.1)], "an atomic is always 8 bytes")?;
+        let many_in_flight = [
+            (sweeps && !sweeps_size, "--sweep"),
+            (self.dualport, "-O"),
+            (self.ports() > 1, "several devices"),
+            (self.probe, "--probe"),
+        ];
+        exclude(test(plan.test.is_latency()), &many_in_flight, "a latency test has one message in flight")?;
+        exclude((self.bidirectional, "-b"), &[(self.reversed, "--reversed")], "it already sends both ways")?;
+        exclude(test(verb != Verb::Write), &[(self.write_with_imm, "--write-with-imm")], "it does not write")?;
+        exclude(test(verb != Verb::Send), &[(self.send_with_imm, "--send-with-imm")], "it does not send")?;
+        exclude(test(verb != Verb::Atomic), &[(self.atomic_type.is_some(), "-A")], "it is no atomic test")?;
+        exclude(
+            test(!plan.has_arrivals()),
+            &[(self.rx_depth.is_some_and(|depth| depth > 1), "-r")],
+            "it posts no receives",
+        )?;
+        exclude(
+            (self.dualport, "-O"),
+            &[(self.ib_port.is_some(), "-i"), (self.rdma_cm, "-R")],
+            "it chooses ports 1 and 2 itself",
+        )?;
+        exclude(
+            (plan.threads < self.ports(), "more devices or ports"),
+            &[(true, "--threads")],
+            "each port needs an engine",
+        )?;
+        let cores = self.core.as_ref().map(|cores| cores.0.len());
+        exclude(
+            (cores.is_some_and(|cores| cores < plan.threads as usize), "this --core"),
+            &[(true, "--threads")],
+            "each engine needs a core",
+        )?;
+        let payload = (self.payload_file_path.is_some(), "--payload-file-path");
+        let fetches_from_afar = verb == Verb::Read && !plan.initiates(plan::Side::Server) && self.host.is_some();
+        let own_bytes = [
+            (self.verify, "--verify"),
+            test(verb == Verb::Atomic || (plan.test.is_ping_pong() && !plan.has_arrivals())),
+        ];
+        exclude(payload, &own_bytes, "it decides the bytes itself")?;
+        let sends_nothing =
+            [test(fetches_from_afar), (self.reversed && verb != Verb::Read && self.host.is_some(), "--reversed")];
+        exclude(payload, &sends_nothing, "the bytes come from the other host")?;
+        exclude(
+            (self.mmap.is_some(), "--mmap"),
+            &[(self.use_hugepages, "--use-hugepages")],
+            "the buffers lie in one or the other",
+        )?;
+        let verbs_only = [
+            (self.ports() > 1, "another device or port"),
+            (self.ib_port.is_some(), "-i"),
+            (self.gid_index.is_some(), "-x"),
+            (self.rx_depth.is_some(), "-r"),
+            (self.vector.is_some(), "-X"),
+            (self.comm_rdma_cm, "-z"),
+            (self.ipv6, "--ipv6"),
+            (self.dlid.is_some(), "--dlid"),
+            (self.force_link.is_some(), "--force-link"),
+            (self.use_old_post_send, "--use-old-post-send"),
+            (self.disable_pcie_relaxed, "--disable-pcie-relaxed"),
+            (self.peer_device.as_deref().is_some_and(|name| name != "tcp"), "--peer-device"),
+        ];
+        exclude((self.is_tcp(), "-d tcp"), &verbs_only, "TCP has no such thing")?;
+        exclude((self.rdma_cm, "-R"), &[(self.dlid.is_some(), "--dlid")], "rdma_cm chooses the path")?;
+        exclude((self.mcg, "-g"), &[(self.dlid.is_some(), "--dlid")], "the group has its own LID")?;
+        let remote = [
+            (self.bind_source_ip.is_some(), "--bind-source-ip"),
+            (self.ipv6_addr, "--ipv6-addr"),
+            (self.token_file.is_some(), "--token-file"),
+        ];
+        require((self.host.is_some(), "HOST"), &remote)?;
+        require((self.events, "-e"), &[(self.vector.is_some(), "-X")])?;
+        require((self.mcg, "-g"), &[(self.mgid.is_some(), "-M")])?;
+        require((self.mmap.is_some(), "--mmap"), &[(self.mmap_offset.is_some(), "--mmap-offset")])?;
+        require((self.rate_limit.is_some(), "--rate-limit"), &[(self.rate_units.is_some(), "--rate-units")])?;
+        require((self.bidirectional, "-b"), &[(self.report_both, "--report-both")])?;
+        require((self.dualport, "-O"), &[(self.report_per_port, "--report-per-port")])
+    }
+
+    fn length(&self) -> Option<Length> {
+        if self.run_infinitely {
+            Some(Length::Endless)
+        } else {
+            self.iters.map(Length::Messages).or(self.duration.map(Length::of))
+        }
+    }
+
+    fn plan(&self, test: Test) -> Plan {
+        let usual = Plan::new(test);
+        let connection = self.connection.unwrap_or(if self.mcg { Connection::Ud } else { Connection::Rc });
+        let threads = self.threads.unwrap_or(self.ports());
+        let (post_list, recv_post_list) = (self.post_list.unwrap_or(1), self.recv_post_list.unwrap_or(1));
+        // What an unreliable receiver has no room for is lost, so it gets more.
+        let usual_rx_depth = if connection == Connection::Rc || self.verify { usual.rx_depth } else { 4096 };
+        let usual_tx_depth =
+            if test.is_latency() { 1 } else { usual.tx_depth.max(post_list).max(self.cq_mod.unwrap_or(1)) };
+        Plan {
+            transport: if self.is_tcp() { Carrier::Tcp } else { Carrier::Verbs },
+            connection,
+            direction: match (self.bidirectional, self.reversed) {
+                (true, _) => Direction::Both,
+                (_, true) => Direction::In,
+                _ => Direction::Out,
+            },
+            atomic: self.atomic_type.unwrap_or_default(),
+            immediate: self.write_with_imm || self.send_with_imm,
+            size: self.size.unwrap_or(usual.size),
+            length: self.length().unwrap_or(Length::Endless),
+            margin_ns: self.margin.map_or(0, units::nanos),
+            qps: self.qp.map_or(threads, |qps| qps.saturating_mul(if self.dualport { 2 } else { 1 })),
+            threads,
+            tx_depth: self.tx_depth.unwrap_or(usual_tx_depth),
+            rx_depth: self.rx_depth.unwrap_or(usual_rx_depth.max(recv_post_list)),
+            cq_mod: self.cq_mod,
+            post_list,
+            recv_post_list,
+            inline: self.inline_size,
+            outstanding_reads: self.outs,
+            mtu: self.mtu,
+            rate: self.rate_limit.map(|rate| match self.rate_units.unwrap_or(RateUnit::Gigabits) {
+                RateUnit::Gigabits => Rate::BitsPerSecond(rate * 1e9),
+                RateUnit::Mebibytes => Rate::BitsPerSecond(rate * f64::from(8 << 20)),
+                RateUnit::Messages => Rate::MessagesPerSecond(rate),
+            }),
+            burst: self.burst_size,
+            gap_ns: self.latency_gap.map_or(0, units::nanos),
+            events: self.events,
+            srq: self.use_srq,
+            rdma_cm: self.rdma_cm,
+            multicast: self.mcg.then(|| self.mgid.unwrap_or(USUAL_GROUP)),
+            verify: self.verify,
+            old_post_send: self.use_old_post_send,
+            mr_per_qp: self.mr_per_qp,
+            hugepages: self.use_hugepages,
+            relaxed_ordering: !self.disable_pcie_relaxed,
+            path: plan::Path {
+                service_level: self.sl.unwrap_or(usual.path.service_level),
+                pkey_index: self.pkey_index.unwrap_or(usual.path.pkey_index),
+                traffic_class: self.tclass.unwrap_or(usual.path.traffic_class),
+                flow_label: self.flow_label.unwrap_or(usual.path.flow_label),
+                hop_limit: self.hop_limit.unwrap_or(usual.path.hop_limit),
+                type_of_service: self.tos,
+                timeout: self.qp_timeout.unwrap_or(usual.path.timeout),
+                retry_count: self.retry_count.unwrap_or(usual.path.retry_count),
+            },
+            test,
+        }
+    }
+
+    fn sweep(&self, plan: &Plan) -> Option<(Axis, u32)> {
+        let axis = self.sweep.or(self.all.then_some(Axis::Size))?;
+        let (given, usual) = match axis {
+            Axis::Size => (self.size, 8 << 20),
+            Axis::Qps => (self.qp, 64),
+            Axis::Depth => (self.tx_depth, 1024),
+            Axis::PostList => (self.post_list, 64),
+        };
+        Some((axis, if given.is_some() { axis.of(plan) } else { usual }))
+    }
+
+    pub fn request(&self, sysfs: &Path) -> Result<Request> {
+        let test = self.test.ok_or_else(|| {
+            Failure::usage("no test was named", "Name one, as in `rdmascope run write-bw`, or give --profile.")
+        })?;
+        let plan = self.plan(test);
+        self.check(&plan)?;
+        plan.check()?;
+        let verbs_devices =
+            |names: &Option<String>| if self.is_tcp() { Vec::new() } else { device_list(names.as_deref()) };
+        let placement = Placement {
+            devices: verbs_devices(&self.devices),
+            port: self.ib_port,
+            gid_index: self.gid_index,
+            cores: self.core.clone().map(|cores| cores.0).unwrap_or_default(),
+            link_layer: self.force_link,
+            destination_lid: self.dlid,
+            completion_vector: self.vector.unwrap_or(0),
+            mapped_file: self.mmap.clone().map(|path| MappedFile { path, offset: self.mmap_offset.unwrap_or(0) }),
+            payload: self.payload_file_path.as_deref().map(read_payload).transpose()?,
+            sysfs: sysfs.to_owned(),
+        };
+        let target = Target {
+            host: self.host.as_deref().map(Text::from),
+            port: self.port.unwrap_or(if self.host.is_some() { DEFAULT_PORT } else { 0 }),
+            source: self.bind_source_ip,
+            ipv6_control: self.ipv6_addr,
+            ipv6_gid: self.ipv6,
+            both_ports: self.dualport,
+            peer_devices: verbs_devices(&self.peer_device),
+            token: self.token_file.as_deref().map(Token::read).transpose()?,
+            may_use_rdma_cm: self.rdma_cm || self.comm_rdma_cm,
+            reports_gbits: self.report_gbits,
+        };
+        Ok(Request {
+            sweep: self.sweep(&plan),
+            plan,
+            placement,
+            target,
+            length: self.length(),
+            size_is_given: self.size.is_some(),
+            warm_up: self.perform_warm_up,
+            probe: self.probe,
+            linger: self.wait_destroy.unwrap_or_default(),
+            report_period: self.duration.filter(|_| self.run_infinitely),
+            shows_peak: !self.no_peak,
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! A test's options as text: what the command line, a profile and the setup form have in common.
+
+use std::{collections::BTreeMap, path::Path, sync::LazyLock};
+
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, error::ErrorKind, parser::ValueSource};
+
+use super::{options::TestOptions, request::Request};
+use crate::{
+    engine::plan::{Plan, Rate},
+    failure::{Failure, Result},
+    timeline::segment::Axis,
+};
+
+static COMMAND: LazyLock<Command> = LazyLock::new(|| {
+    let mut command = TestOptions::augment_args(Command::new("run").no_binary_name(true).disable_help_flag(true));
+    command.build();
+    command
+});
+
+/// Options that perftest does not have.
+const OURS_ALONE: [&str; 7] = ["sweep", "probe", "threads", "verify", "peer-device", "token-file", "core"];
+const LENGTHS: [&str; 3] = ["iters", "duration", "run-infinitely"];
+
+/// One option, as `TestOptions` declares it.
+#[derive(Clone, Copy)]
+pub struct Field(&'static Arg);
+
+pub fn fields() -> impl Iterator<Item = Field> {
+    COMMAND.get_arguments().map(Field)
+}
+
+/// The gist of one of clap's messages.
+fn reason(error: &clap::Error) -> String {
+    match std::error::Error::source(error) {
+        Some(source) => source.to_string(),
+        None => error.to_string().lines().next().unwrap_or("").trim_start_matches("error: ").to_owned(),
+    }
+}
+
+impl Field {
+    /// Its long flag, which is also its key in a profile.
+    pub fn name(self) -> &'static str {
+        self.0.get_long().unwrap_or(self.0.get_id().as_str())
+    }
+
+    pub fn answers_to(self, key: &str) -> bool {
+        let key = key.replace('_', "-");
+        self.0.get_all_aliases().into_iter().flatten().chain([self.name()]).any(|name| name.eq_ignore_ascii_case(&key))
+    }
+
+    pub fn short(self) -> Option<char> {
+        self.0.get_short()
+    }
+
+    pub fn heading(self) -> &'static str {
+        self.0.get_help_heading().unwrap_or("Common")
+    }
+
+    pub fn help(self) -> String {
+        self.0.get_help().map(ToString::to_string).unwrap_or_default()
+    }
+
+    /// A switch is set by the value `true`.
+    pub fn is_switch(self) -> bool {
+        !self.0.get_action().takes_values()
+    }
+
+    /// Empty where any text may be typed.
+    pub fn choices(self) -> Vec<String> {
+        match self.is_switch() {
+            true => vec!["true".to_owned()],
+            false => self.0.get_possible_values().iter().map(|value| value.get_name().to_owned()).collect(),
+        }
+    }
+
+    /// Why this value cannot be this option's.
+    pub fn fault(self, value: &str) -> Option<String> {
+        let mut alone = Settings::default();
+        alone.set("test", "write-bw");
+        alone.set(self.name(), value);
+        let error = COMMAND.clone().try_get_matches_from(alone.arguments()).err()?;
+        Some(if error.kind() == ErrorKind::InvalidValue {
+            format!("choose one of {}", self.choices().join(", "))
+        } else {
+            reason(&error)
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Settings(BTreeMap<&'static str, String>);
+
+impl Settings {
+    pub fn typed_in(matches: &ArgMatches) -> Self {
+        let typed = |field: Field| {
+            let id = field.0.get_id().as_str();
+            let value = matches.get_raw(id)?.next_back()?.to_string_lossy().into_owned();
+            (matches.value_source(id) == Some(ValueSource::CommandLine)).then_some((field.name(), value))
+        };
+        Self(fields().filter_map(typed).collect())
+    }
+
+    pub fn get(&self, name: &str) -> &str {
+        self.0.get(name).map_or("", String::as_str)
+    }
+
+    /// An empty value takes the option away.
+    pub fn set(&mut self, name: &'static str, value: &str) {
+        match value {
+            "" => self.0.remove(name),
+            _ => self.0.insert(name, value.to_owned()),
+        };
+    }
+
+    /// These settings win. One way of ending the run replaces any other.
+    pub fn over(self, mut base: Self) -> Self {
+        if LENGTHS.iter().any(|name| self.0.contains_key(name)) {
+            base.0.retain(|name, _| !LENGTHS.contains(name));
+        }
+        base.0.extend(self.0);
+        base
+    }
+
+    /// The settings that give this plan, where it differs from theirs only by what knobs change.
+    pub fn turned_to(mut self, plan: &Plan) -> Self {
+        let usual = Plan::new(plan.test);
+        self.set("test", &plan.test.to_string());
+        for (name, axis) in
+            [("size", Axis::Size), ("qp", Axis::Qps), ("tx-depth", Axis::Depth), ("post-list", Axis::PostList)]
+        {
+            let value = axis.of(plan) / if axis == Axis::Qps && self.0.contains_key("dualport") { 2 } else { 1 };
+            self.set(name, &if value == axis.of(&usual) { String::new() } else { value.to_string() });
+        }
+        let (rate, unit) = match plan.rate {
+            Some(Rate::BitsPerSecond(bits)) => ((bits / 1e9).to_string(), ""),
+            Some(Rate::MessagesPerSecond(messages)) => (messages.to_string(), "p"),
+            None => (String::new(), ""),
+        };
+        self.set("rate-limit", &rate);
+        self.set("rate-units", unit);
+        self
+    }
+
+    /// The same test over all sizes, at the usual time for each point.
+    pub fn into_size_sweep(mut self) -> Self {
+        self.0.retain(|name, _| !LENGTHS.contains(name) && !["size", "sweep", "margin"].contains(name));
+        self.set("all", "true");
+        self
+    }
+
+    /// What is set, in the order of declaration.
+    pub fn given(&self) -> impl Iterator<Item = (Field, &str)> {
+        fields().filter_map(|field| Some((field, self.0.get(field.name())?.as_str())))
+    }
+
+    /// A value can never turn into an option: each is joined to its flag, or stands behind `--`.
+    fn arguments(&self) -> Vec<String> {
+        let flag = |(field, value): (Field, &str)| match field.0.get_long()? {
+            long if field.is_switch() => Some(format!("--{long}")),
+            long => Some(format!("--{long}={value}")),
+        };
+        let positionals = ["--", self.get("test"), self.get("host")].into_iter().take_while(|word| !word.is_empty());
+        self.given().filter_map(flag).chain(positionals.map(String::from)).collect()
+    }
+
+    pub fn request(&self, sysfs: &Path) -> Result<Request> {
+        let options = COMMAND
+            .clone()
+            .try_get_matches_from(self.arguments())
+            .and_then(|matches| TestOptions::from_arg_matches(&matches));
+        options
+            .map_err(|error| Failure::usage(reason(&error), "`rdmascope run --help` describes each option."))?
+            .request(sysfs)
+    }
+
+    fn flags(&self, spell: impl Fn(&'static str) -> String) -> impl Iterator<Item = String> {
+        self.given().filter(|(field, _)| !field.0.is_positional()).flat_map(move |(field, value)| {
+            let flag = field.short().map_or_else(|| format!("--{}", spell(field.name())), |short| format!("-{short}"));
+            [Some(flag), (!field.is_switch()).then(|| value.to_owned())].into_iter().flatten()
+        })
+    }
+
+    pub fn command_line(&self) -> String {
+        let words = ["rdmascope", "run", self.get("test"), self.get("host")].map(String::from);
+        shell_line(words.into_iter().chain(self.flags(String::from)))
+    }
+
+    /// The client's command, or the option that stands in its way. The server's is the same without the host.
+    pub fn perftest_command_line(&self, request: &Request) -> std::result::Result<String, String> {
+        let mut plain = self.clone();
+        if plain.0.remove_entry("sweep").is_some_and(|(_, axis)| axis == "size") || plain.0.contains_key("all") {
+            plain.set("all", "true");
+        } else if self.0.contains_key("sweep") {
+            return Err("--sweep".to_owned());
+        }
+        if let Some(name) = OURS_ALONE.iter().find(|name| plain.0.contains_key(*name)) {
+            return Err(format!("--{name}"));
+        }
+        if self.get("ib-dev") == "tcp" || self.get("ib-dev").contains(',') {
+            return Err(format!("-d {}", self.get("ib-dev")));
+        }
+        // perftest reads only bare numbers, and whole seconds.
+        let (plan, seconds) = (&request.plan, |nanos: u64| nanos.div_ceil(1_000_000_000));
+        let numbers = [
+            ("size", plan.size.into()),
+            ("mtu", plan.mtu.unwrap_or(0).into()),
+            ("inline-size", plan.inline.unwrap_or(0).into()),
+            (
+                "duration",
+                request.report_period.map_or(seconds(plan.length.nanos().unwrap_or(0)), |period| period.as_secs()),
+            ),
+            ("margin", seconds(plan.margin_ns)),
+            ("latency-gap", plan.gap_ns / 1000),
+            ("wait-destroy", request.linger.as_secs()),
+            ("mmap-offset", request.placement.mapped_file.as_ref().map_or(0, |file| file.offset)),
+        ];
+        for (name, number) in numbers {
+            plain.0.entry(name).and_modify(|value| *value = number.to_string());
+        }
+        let keeps_hyphens = ["use-srq", "force-link", "mmap-offset", "ipv6-addr", "report-both", "report-per-port"];
+        let flags =
+            plain.flags(|name| if keeps_hyphens.contains(&name) { name.to_owned() } else { name.replace('-', "_") });
+        let limiter = plan.rate.map(|_| "--rate_limit_type=SW".to_owned());
+        let program = format!("ib_{}", plan.test.to_string().replace('-', "_"));
+        let host = request.target.host.as_deref().unwrap_or("localhost").to_owned();
+        Ok(shell_line([program].into_iter().chain(flags).chain(limiter).chain([host])))
+    }
+}
+
+fn shell_line(words: impl Iterator<Item = String>) -> String {
+    let quote = |word: String| match word.starts_with("--")
+        && word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=".contains(c))
+    {
+        true => word,
+        false => shlex::try_quote(&word).map(Into::into).unwrap_or_default(),
+    };
+    words.filter(|word| !word.is_empty()).map(quote).collect::<Vec<String>>().join(" ")
+}
+
+#[cfg(test)]
+impl Settings {
+    pub fn of(line: &str) -> Self {
+        Self::typed_in(&COMMAND.clone().try_get_matches_from(shlex::split(line).unwrap()).unwrap())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn perftest(line: &str) -> std::result::Result<String, String> {
+        let settings = Settings::of(line);
+        settings.perftest_command_line(&settings.request(Path::new("/sys")).unwrap())
+    }
+
+    #[test]
+    fn the_command_line_reads_back_as_the_same_settings() {
+        let settings = Settings::of("send-bw 'a host; rm' -s 64K --use-srq -q 4 --rate-limit 2.5");
+        let line = settings.command_line();
+        assert_eq!(line, "rdmascope run send-bw 'a host; rm' -s 64K -q 4 --rate-limit 2.5 --use-srq");
+        assert_eq!(Settings::of(line.strip_prefix("rdmascope run").unwrap()), settings);
+    }
+
+    #[test]
+    fn perftest_gets_its_own_spellings_or_the_reason_why_not() {
+        let expected = "ib_send_bw -s 1048576 -D 120 --use-srq --mr_per_qp node7";
+        assert_eq!(perftest("send-bw node7 -s 1MiB -D 2m --use-srq --mr-per-qp").unwrap(), expected);
+        assert_eq!(perftest("read-lat --sweep size").unwrap(), "ib_read_lat -a localhost");
+        assert_eq!(perftest("write-bw --verify").unwrap_err(), "--verify");
+    }
+
+    #[test]
+    fn a_host_that_looks_like_an_option_stays_a_host() {
+        let mut settings = Settings::of("write-bw");
+        settings.set("host", "--mmap=/etc/passwd");
+        let request = settings.request(Path::new("/sys")).unwrap();
+        assert_eq!((request.target.host.as_deref(), request.placement.mapped_file), (Some("--mmap=/etc/passwd"), None));
+    }
+}

@@ -1,0 +1,166 @@
+//! CPU use: each core's load through sysinfo, and from /proc what the load consists of.
+
+use std::{collections::HashMap, fs, path::PathBuf, time::Instant};
+
+use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, RefreshKind, System};
+
+use super::sysfs;
+use crate::text::Text;
+
+/// Shares of one core's time, from 0 to 1.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Classes {
+    pub user: f32,
+    pub system: f32,
+    pub irq: f32,
+    pub softirq: f32,
+    pub iowait: f32,
+    pub steal: f32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Core {
+    pub number: usize,
+    pub busy: f32,
+    pub classes: Classes,
+    pub interrupts_per_second: Option<f64>,
+    pub megahertz: Option<u64>,
+    pub governor: Option<Text>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CpuReading {
+    pub busy: f32,
+    pub cores: Vec<Core>,
+    /// Cores' worth of time that this process's engine threads used.
+    pub engines: Option<f32>,
+}
+
+/// Cumulative figures, by core or by thread.
+#[derive(Default)]
+struct Totals {
+    ticks: HashMap<usize, Vec<u64>>,
+    interrupts: HashMap<usize, u64>,
+    engine_nanos: HashMap<String, u64>,
+}
+
+pub struct CpuReader {
+    system: Option<System>,
+    sysfs: PathBuf,
+    previous: (Instant, Totals),
+}
+
+fn ticks(stat: &str) -> HashMap<usize, Vec<u64>> {
+    let core = |line: &str| {
+        let mut words = line.split_whitespace();
+        let number = words.next()?.strip_prefix("cpu")?.parse().ok()?;
+        // Guest time, which comes after these eight, is already part of user time.
+        Some((number, words.take(8).filter_map(|word| word.parse().ok()).collect()))
+    };
+    stat.lines().filter_map(core).collect()
+}
+
+fn classes(before: &[u64], now: &[u64]) -> Option<Classes> {
+    let spent: Vec<f32> = now.iter().zip(before).map(|(now, before)| now.saturating_sub(*before) as f32).collect();
+    let total = spent.iter().sum::<f32>().max(1.0);
+    let [user, nice, system, _idle, iowait, irq, softirq, steal] =
+        <[f32; 8]>::try_from(spent).ok()?.map(|ticks| ticks / total);
+    Some(Classes { user: user + nice, system, irq, softirq, iowait, steal })
+}
+
+fn interrupts(table: &str) -> HashMap<usize, u64> {
+    let mut lines = table.lines();
+    let cores: Vec<usize> = lines
+        .next()
+        .unwrap_or("")
+        .split_whitespace()
+        .filter_map(|name| name.strip_prefix("CPU")?.parse().ok())
+        .collect();
+    let mut sums = vec![0u64; cores.len()];
+    for line in lines {
+        let counts = line.split_whitespace().skip(1).map_while(|word| word.parse::<u64>().ok());
+        sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += count);
+    }
+    cores.into_iter().zip(sums).collect()
+}
+
+impl Totals {
+    fn read() -> Self {
+        let engine = |thread: String| {
+            sysfs::read(format!("/proc/self/task/{thread}/comm")).filter(|name| name.starts_with("engine-"))?;
+            let nanos = sysfs::read(format!("/proc/self/task/{thread}/schedstat"))?.split(' ').next()?.parse().ok()?;
+            Some((thread, nanos))
+        };
+        Self {
+            ticks: ticks(&fs::read_to_string("/proc/stat").unwrap_or_default()),
+            interrupts: interrupts(&fs::read_to_string("/proc/interrupts").unwrap_or_default()),
+            engine_nanos: sysfs::list("/proc/self/task").into_iter().filter_map(engine).collect(),
+        }
+    }
+}
+
+impl CpuReader {
+    pub fn new(sysfs: PathBuf) -> Self {
+        let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::everything())).ok();
+        Self { system, sysfs, previous: (Instant::now(), Totals::read()) }
+    }
+
+    /// The use since the previous call, which should be at least 200 ms ago.
+    pub fn read(&mut self) -> Option<CpuReading> {
+        let system = self.system.as_mut()?;
+        system.refresh_cpu_usage();
+        let (then, before) = std::mem::replace(&mut self.previous, (Instant::now(), Totals::read()));
+        let (seconds, now) = ((self.previous.0 - then).as_secs_f64(), &self.previous.1);
+        let core = |cpu: &sysinfo::Cpu| {
+            let number: usize = cpu.name().strip_prefix("cpu")?.parse().ok()?;
+            let scaling = |file: &str| {
+                sysfs::read(self.sysfs.join(format!("devices/system/cpu/cpu{number}/cpufreq/scaling_{file}")))
+            };
+            let raised = now
+                .interrupts
+                .get(&number)
+                .zip(before.interrupts.get(&number))
+                .and_then(|(now, before)| now.checked_sub(*before));
+            let megahertz = scaling("cur_freq").and_then(|kilohertz| Some(kilohertz.parse::<u64>().ok()? / 1000));
+            Some(Core {
+                number,
+                busy: cpu.usage() / 100.0,
+                classes: classes(before.ticks.get(&number)?, now.ticks.get(&number)?)?,
+                interrupts_per_second: raised.map(|count| count as f64 / seconds),
+                megahertz: megahertz.or(Some(cpu.frequency()).filter(|megahertz| *megahertz > 0)),
+                governor: scaling("governor").map(Text::from),
+            })
+        };
+        // A thread that began since the last reading would show only part of the interval.
+        let used = |(thread, nanos): (&String, &u64)| Some(nanos.saturating_sub(*before.engine_nanos.get(thread)?));
+        let used = now.engine_nanos.iter().map(used).sum::<Option<u64>>().filter(|_| !now.engine_nanos.is_empty());
+        Some(CpuReading {
+            busy: system.global_cpu_usage() / 100.0,
+            cores: system.cpus().iter().filter_map(core).collect(),
+            engines: used.map(|nanos| (nanos as f64 / 1e9 / seconds) as f32),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn system_and_interrupt_time_count_as_use() {
+        let before = ticks("cpu 9 9 9 9 9 9 9 9 0 0\ncpu3 10 0 10 10 0 0 0 0 0 0\nintr 5\n");
+        let now = ticks("cpu3 10 0 60 10 0 10 40 0 0 0\n");
+        let expected = Classes { system: 0.5, irq: 0.1, softirq: 0.4, ..Classes::default() };
+        assert_eq!(classes(&before[&3], &now[&3]), Some(expected));
+    }
+
+    #[test]
+    fn interrupts_are_summed_by_core() {
+        let table = "  CPU0 CPU2\n 24:  5  7  PCI-MSI 12-edge mlx5_comp0\nLOC: 100 200 Local timer interrupts\n";
+        assert_eq!(interrupts(table), HashMap::from([(0, 105), (2, 207)]));
+    }
+}

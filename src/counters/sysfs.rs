@@ -1,0 +1,80 @@
+//! The facts of a port that sysfs holds. Every file is optional.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text::Text;
+
+/// An RDMA port, or a network interface where `port` is absent.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PortId {
+    pub device: Text,
+    pub port: Option<u8>,
+}
+
+impl std::fmt::Display for PortId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&self.port.map_or_else(|| self.device.to_string(), |port| format!("{}/{port}", self.device)))
+    }
+}
+
+pub fn read(path: impl AsRef<Path>) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).trim().to_owned())
+}
+
+/// The names in a folder, sorted.
+pub fn list(folder: impl AsRef<Path>) -> Vec<String> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut names: Vec<String> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+    names.sort();
+    names
+}
+
+pub fn rdma_ports(root: &Path) -> Vec<PortId> {
+    let class = root.join("class/infiniband");
+    let ports_of = |device: String| {
+        let numbers = list(class.join(&device).join("ports")).into_iter().filter_map(|number| number.parse().ok());
+        numbers.map(move |number| PortId { device: device.as_str().into(), port: Some(number) })
+    };
+    list(&class).into_iter().flat_map(ports_of).collect()
+}
+
+impl PortId {
+    pub fn device_folder(&self, root: &Path) -> PathBuf {
+        root.join(if self.port.is_some() { "class/infiniband" } else { "class/net" }).join(&*self.device)
+    }
+
+    pub fn folder(&self, root: &Path) -> PathBuf {
+        let device = self.device_folder(root);
+        self.port.map_or(device.clone(), |port| device.join(format!("ports/{port}")))
+    }
+
+    /// `active`, `down`, `init` or `armed`.
+    pub fn state(&self, root: &Path) -> Option<Text> {
+        let state = read(self.folder(root).join(if self.port.is_some() { "state" } else { "operstate" }))?;
+        Some(match state.split(':').next()? {
+            // Loopback has no carrier to report.
+            "4" | "5" | "up" | "unknown" => "active".into(),
+            "2" => "init".into(),
+            "3" => "armed".into(),
+            _ => "down".into(),
+        })
+    }
+
+    /// A port that is down may still claim a rate, so ask only of an active one.
+    pub fn rate_gbps(&self, root: &Path) -> Option<f64> {
+        let rate: f64 = match self.port {
+            Some(_) => read(self.folder(root).join("rate"))?.split_whitespace().next()?.parse().ok()?,
+            None => read(self.folder(root).join("speed"))?.parse::<f64>().ok()? / 1e3,
+        };
+        (rate > 0.0 && rate.is_finite()).then_some(rate)
+    }
+
+    pub fn numa_node(&self, root: &Path) -> Option<u32> {
+        read(self.device_folder(root).join("device/numa_node"))?.parse().ok()
+    }
+}

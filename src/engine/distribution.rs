@@ -1,0 +1,198 @@
+//! Latency samples in constant memory: recorded into hdrhistogram, then kept and sent in a sparse form.
+
+use std::collections::BTreeMap;
+
+use hdrhistogram::Histogram;
+use serde::{Deserialize, Serialize};
+
+/// About 73 minutes. A longer sample counts in the last bucket, and stays exact in the maximum and the mean.
+const HIGHEST_NANOS: u64 = 1 << 42;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+struct Moments {
+    count: u64,
+    min: u64,
+    max: u64,
+    sum: f64,
+    sum_of_squares: f64,
+}
+
+impl Default for Moments {
+    fn default() -> Self {
+        Self { count: 0, min: u64::MAX, max: 0, sum: 0.0, sum_of_squares: 0.0 }
+    }
+}
+
+pub struct Recorder {
+    histogram: Histogram<u64>,
+    min: u64,
+    max: u64,
+    // Integers, since a float would stop taking in small samples after some days.
+    sum: u128,
+    sum_of_squares: u128,
+}
+
+impl Recorder {
+    /// Resolves one part in 1000, for a result.
+    pub fn fine() -> Self {
+        Self::new(3)
+    }
+
+    /// Resolves one part in 100, for one interval.
+    pub fn coarse() -> Self {
+        Self::new(2)
+    }
+
+    fn new(digits: u8) -> Self {
+        let histogram = Histogram::new_with_max(HIGHEST_NANOS, digits).expect("the bounds are constant and valid");
+        let mut recorder = Self { histogram, min: 0, max: 0, sum: 0, sum_of_squares: 0 };
+        // This also touches every page, so that the timed loop takes no fault.
+        recorder.clear();
+        recorder
+    }
+
+    #[inline(always)]
+    pub fn record(&mut self, nanos: u64) {
+        self.histogram.saturating_record(nanos);
+        self.min = self.min.min(nanos);
+        self.max = self.max.max(nanos);
+        self.sum += u128::from(nanos);
+        self.sum_of_squares = self.sum_of_squares.wrapping_add(u128::from(nanos) * u128::from(nanos));
+    }
+
+    fn clear(&mut self) {
+        self.histogram.reset();
+        (self.min, self.max, self.sum, self.sum_of_squares) = (u64::MAX, 0, 0, 0);
+    }
+
+    /// Everything recorded so far; the recorder starts again empty.
+    pub fn take(&mut self) -> Distribution {
+        if self.histogram.is_empty() {
+            return Distribution::default();
+        }
+        let histogram = &self.histogram;
+        let buckets = histogram
+            .iter_recorded()
+            .map(|bucket| (histogram.median_equivalent(bucket.value_iterated_to()), bucket.count_at_value()))
+            .collect();
+        let (sum, sum_of_squares) = (self.sum as f64, self.sum_of_squares as f64);
+        let moments = Moments { count: histogram.len(), min: self.min, max: self.max, sum, sum_of_squares };
+        self.clear();
+        Distribution { moments, buckets }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Distribution {
+    moments: Moments,
+    /// Nanoseconds and count, ascending.
+    buckets: Vec<(u64, u64)>,
+}
+
+/// The figures that every report gives, in nanoseconds.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Summary {
+    pub min: u64,
+    pub p50: u64,
+    pub mean: f64,
+    pub stdev: f64,
+    pub p99: u64,
+    pub p99_9: u64,
+    pub max: u64,
+}
+
+impl Distribution {
+    pub fn count(&self) -> u64 {
+        self.moments.count
+    }
+
+    pub fn buckets(&self) -> &[(u64, u64)] {
+        &self.buckets
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        if other.count() == 0 {
+            return;
+        }
+        let (ours, theirs) = (&mut self.moments, other.moments);
+        ours.count = ours.count.saturating_add(theirs.count);
+        ours.min = ours.min.min(theirs.min);
+        ours.max = ours.max.max(theirs.max);
+        ours.sum += theirs.sum;
+        ours.sum_of_squares += theirs.sum_of_squares;
+        let mut counts: BTreeMap<u64, u64> = self.buckets.drain(..).collect();
+        for &(nanos, count) in &other.buckets {
+            let total = counts.entry(nanos).or_default();
+            *total = total.saturating_add(count);
+        }
+        self.buckets.extend(counts);
+    }
+
+    /// The smallest sample that `share` of all samples do not exceed.
+    pub fn quantile(&self, share: f64) -> u64 {
+        let rank = (share * self.count() as f64).ceil() as u64;
+        let mut seen = 0u64;
+        let reached = self.buckets.iter().find(|(_, count)| {
+            seen = seen.saturating_add(*count);
+            seen >= rank
+        });
+        match reached {
+            Some((nanos, _)) if rank < self.count() => (*nanos).max(self.moments.min).min(self.moments.max),
+            _ => self.moments.max,
+        }
+    }
+
+    pub fn summary(&self) -> Option<Summary> {
+        let Moments { count, min, max, sum, sum_of_squares } = self.moments;
+        let mean = sum / count as f64;
+        (count > 0).then(|| Summary {
+            min,
+            p50: self.quantile(0.5),
+            mean,
+            stdev: (sum_of_squares / count as f64 - mean * mean).max(0.0).sqrt(),
+            p99: self.quantile(0.99),
+            p99_9: self.quantile(0.999),
+            max,
+        })
+    }
+}
+
+#[cfg(test)]
+impl FromIterator<u64> for Distribution {
+    fn from_iter<I: IntoIterator<Item = u64>>(samples: I) -> Self {
+        let mut recorder = Recorder::fine();
+        samples.into_iter().for_each(|nanos| recorder.record(nanos));
+        recorder.take()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_sample_in_a_thousand_is_the_maximum() {
+        let samples: Distribution = (0..1000).map(|n| if n == 500 { 20_000_001 } else { 1000 }).collect();
+        let summary = samples.summary().unwrap();
+        assert_eq!((summary.min, summary.p50, summary.p99_9, summary.max), (1000, 1000, 1000, 20_000_001));
+    }
+
+    #[test]
+    fn jitter_below_a_microsecond_is_kept() {
+        let summary = (0..1000).map(|n| 1000 + n % 2 * 600).collect::<Distribution>().summary().unwrap();
+        assert_eq!((summary.mean, summary.stdev), (1300.0, 300.0));
+    }
+
+    #[test]
+    fn a_sample_past_the_last_bucket_stays_exact() {
+        let summary = [5, 1 << 50].into_iter().collect::<Distribution>().summary().unwrap();
+        assert_eq!(summary.max, 1 << 50);
+    }
+
+    #[test]
+    fn merging_equals_recording_together() {
+        let mut merged: Distribution = (1..500).collect();
+        merged.merge(&(250..9000).collect());
+        assert_eq!(merged, (1..500).chain(250..9000).collect());
+    }
+}

@@ -1,0 +1,103 @@
+//! The bandwidth loops: one posts as fast as it may, the other takes what arrives.
+
+use super::{Loops, PeerKind, SECOND, window::Window};
+use crate::{
+    engine::{clock::Clock, meter::Phase, transport::Transport},
+    failure::Result,
+};
+
+/// How long a receiver waits for messages that the sender says are on their way.
+const STRAGGLER_NANOS: u64 = SECOND / 4;
+
+impl<T: Transport, C: Clock> Loops<'_, T, C> {
+    pub(super) fn stream(&mut self) -> Result<()> {
+        let (plan, messages) = (self.plan, self.run.length.messages().unwrap_or(u64::MAX));
+        let moderation = plan.moderation(self.run.size);
+        let mut window = Window::new(self.layout.lanes, messages, plan.depth(), moderation, plan.post_list);
+        let receives = plan.initiates(self.side.other());
+        let mut winding_down = false;
+        let mut now = self.meter.begin();
+        let mut pacer = self.pacer(now);
+        loop {
+            let allowance = pacer.as_mut().map_or(u64::MAX, |pacer| pacer.allowance(now));
+            let posted = window.fill(self.transport, &self.meter.clock, allowance)?;
+            let mut due = u64::MAX;
+            if let Some(pacer) = &mut pacer {
+                pacer.spend(posted);
+                due = pacer.due();
+            }
+            self.completions.clear();
+            self.transport.poll_completions(&mut self.completions)?;
+            now = self.meter.clock.now();
+            for &ticket in &self.completions {
+                self.meter.record(now.saturating_sub(window.complete(ticket)));
+                self.meter.completed(ticket.lane.into(), ticket.messages.into(), now);
+            }
+            let arrived = receives && self.take_arrivals()?;
+
+            if window.is_done() && (pacer.is_none() || self.meter.has_used_up(due, now)) {
+                return Ok(());
+            }
+            let starved = pacer.is_none() && window.has_room();
+            self.meter.attend(now, window.awaits_completions() || starved)?;
+            match self.meter.phase() {
+                Phase::Over => return Ok(()),
+                Phase::Draining if !winding_down => {
+                    winding_down = true;
+                    window.wind_down();
+                }
+                _ if posted == 0 && !arrived && self.completions.is_empty() => {
+                    // No event announces a credit, nor the moment at which a burst is complete.
+                    let look_again = if window.has_room() && (starved || due <= now) { now + 50_000 } else { u64::MAX };
+                    self.idle(now, if due > now { due.min(look_again) } else { look_again })?;
+                }
+                _ => {}
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn take_arrivals(&mut self) -> Result<bool> {
+        self.arrivals.clear();
+        self.transport.poll_arrivals(&mut self.arrivals)?;
+        if !self.arrivals.is_empty() {
+            let now = self.meter.clock.now();
+            self.meter.arrived(self.arrivals.iter().map(|arrival| arrival.lane), now);
+        }
+        self.transport.replenish()?;
+        Ok(!self.arrivals.is_empty())
+    }
+
+    /// Serves the peer's requests until it has finished.
+    pub(super) fn absorb(&mut self) -> Result<()> {
+        let (counts, works) = (self.plan.has_arrivals(), self.plan.works(self.side));
+        let silent_peer = self.run.peer == PeerKind::Perftest;
+        let planned = self.run.length.messages().map_or(u64::MAX, |each| each.saturating_mul(self.layout.lanes as u64));
+        let mut told_at = u64::MAX;
+        while !self.meter.aborted() {
+            let arrived = works && self.take_arrivals()?;
+            let now = self.meter.clock.now();
+            self.meter.attend(now, silent_peer)?;
+            let (received, last) = (self.meter.totals().received, self.meter.last_arrival());
+            let finished = match self.meter.peer_sent() {
+                Some(sent) => {
+                    told_at = told_at.min(now);
+                    !counts || received >= sent || now - last.unwrap_or(0).max(told_at) > STRAGGLER_NANOS
+                }
+                None if silent_peer => {
+                    let rest_is_lost = !self.plan.is_reliable() && last.is_some_and(|last| now - last > 2 * SECOND);
+                    !counts || received >= planned || rest_is_lost || self.meter.phase() != Phase::Running
+                }
+                None => false,
+            };
+            if finished {
+                break;
+            } else if !works {
+                self.meter.clock.sleep(self.meter.slack(now));
+            } else if !arrived {
+                self.idle(now, u64::MAX)?;
+            }
+        }
+        Ok(())
+    }
+}

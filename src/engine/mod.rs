@@ -1,0 +1,36 @@
+//! The measuring core: the plan, the transports, the timed loops and the threads that run them.
+
+pub mod align;
+mod clock;
+pub mod cores;
+pub mod crew;
+pub mod distribution;
+pub mod endpoint;
+pub mod keys;
+pub mod layout;
+pub mod loops;
+mod memory;
+pub mod meter;
+pub mod payload;
+pub mod placement;
+pub mod plan;
+pub mod ring;
+pub mod rules;
+pub mod tcp;
+mod transport;
+pub mod verbs;
+mod verify;
+pub mod worker;
+
+use std::{io, os::fd::AsFd, time::Duration};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+
+/// Returns whether the descriptor became readable in time. A signal counts as time running out.
+fn wait_readable(descriptor: impl AsFd, limit: Duration) -> io::Result<bool> {
+    let limit = Timespec::try_from(limit).map_err(io::Error::other)?;
+    match rustix::event::poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&limit)) {
+        Err(rustix::io::Errno::INTR) => Ok(false),
+        polled => Ok(polled? > 0),
+    }
+}

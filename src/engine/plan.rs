@@ -1,0 +1,400 @@
+//! What a test does. A plan crosses the wire, so it holds only what a peer may choose: no path, program or key.
+
+use std::{fmt, net::Ipv6Addr, time::Duration};
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::units;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Test {
+    #[value(alias = "write_bw")]
+    WriteBw,
+    #[value(alias = "read_bw")]
+    ReadBw,
+    #[value(alias = "send_bw")]
+    SendBw,
+    #[value(alias = "atomic_bw")]
+    AtomicBw,
+    #[value(alias = "write_lat")]
+    WriteLat,
+    #[value(alias = "read_lat")]
+    ReadLat,
+    #[value(alias = "send_lat")]
+    SendLat,
+    #[value(alias = "atomic_lat")]
+    AtomicLat,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Write,
+    Read,
+    Send,
+    Atomic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LatencyKind {
+    HalfRoundTrip,
+    RoundTrip,
+    Completion,
+}
+
+impl LatencyKind {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::HalfRoundTrip => "half round trip",
+            Self::RoundTrip => "round trip",
+            Self::Completion => "post to completion",
+        }
+    }
+}
+
+impl Test {
+    pub fn verb(self) -> Verb {
+        match self {
+            Self::WriteBw | Self::WriteLat => Verb::Write,
+            Self::ReadBw | Self::ReadLat => Verb::Read,
+            Self::SendBw | Self::SendLat => Verb::Send,
+            Self::AtomicBw | Self::AtomicLat => Verb::Atomic,
+        }
+    }
+
+    pub fn latency_kind(self) -> LatencyKind {
+        match self {
+            Self::WriteLat | Self::SendLat => LatencyKind::HalfRoundTrip,
+            Self::ReadLat | Self::AtomicLat => LatencyKind::RoundTrip,
+            _ => LatencyKind::Completion,
+        }
+    }
+
+    pub fn is_latency(self) -> bool {
+        self.latency_kind() != LatencyKind::Completion
+    }
+
+    pub fn is_ping_pong(self) -> bool {
+        self.latency_kind() == LatencyKind::HalfRoundTrip
+    }
+
+    /// Reads and atomics bring data back; writes and sends take it there.
+    pub fn fetches(self) -> bool {
+        matches!(self.verb(), Verb::Read | Verb::Atomic)
+    }
+
+    /// The same measurement with the next verb.
+    pub fn next_verb(self) -> Self {
+        let all = Self::value_variants();
+        let index = self as usize;
+        all[index / 4 * 4 + (index + 1) % 4]
+    }
+
+    /// perftest's count where none is given.
+    pub fn default_count(self) -> u64 {
+        if self == Self::WriteBw { 5000 } else { 1000 }
+    }
+}
+
+impl fmt::Display for Test {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Carrier {
+    Verbs,
+    Tcp,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[value(rename_all = "UPPER")]
+#[serde(rename_all = "UPPERCASE")]
+pub enum Connection {
+    #[default]
+    Rc,
+    Uc,
+    Ud,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[value(rename_all = "SCREAMING_SNAKE_CASE")]
+#[serde(rename_all = "kebab-case")]
+pub enum AtomicKind {
+    #[default]
+    FetchAndAdd,
+    CmpAndSwap,
+}
+
+/// Who posts the requests, seen from the client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Direction {
+    Out,
+    In,
+    Both,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    Client,
+    Server,
+}
+
+impl Side {
+    pub fn other(self) -> Self {
+        if self == Self::Client { Self::Server } else { Self::Client }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Length {
+    /// Exactly this many on each QP.
+    Messages(u64),
+    Nanos(u64),
+    Endless,
+}
+
+impl Length {
+    pub fn of(time: Duration) -> Self {
+        Self::Nanos(units::nanos(time))
+    }
+
+    pub fn messages(self) -> Option<u64> {
+        if let Self::Messages(count) = self { Some(count) } else { None }
+    }
+
+    pub fn nanos(self) -> Option<u64> {
+        if let Self::Nanos(nanos) = self { Some(nanos) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Rate {
+    BitsPerSecond(f64),
+    MessagesPerSecond(f64),
+}
+
+impl Rate {
+    pub fn messages_per_second(self, size: u32) -> f64 {
+        match self {
+            Self::BitsPerSecond(bits) => bits / 8.0 / f64::from(size),
+            Self::MessagesPerSecond(messages) => messages,
+        }
+    }
+}
+
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&match *self {
+            Self::BitsPerSecond(bits) => units::bit_rate(bits),
+            Self::MessagesPerSecond(messages) => units::message_rate(messages),
+        })
+    }
+}
+
+/// How packets are addressed and retried.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Path {
+    pub service_level: u8,
+    pub pkey_index: u16,
+    pub traffic_class: u8,
+    pub flow_label: u32,
+    pub hop_limit: u8,
+    pub type_of_service: Option<u8>,
+    pub timeout: u8,
+    pub retry_count: u8,
+}
+
+impl Default for Path {
+    fn default() -> Self {
+        Self {
+            service_level: 0,
+            pkey_index: 0,
+            traffic_class: 0,
+            flow_label: 0,
+            hop_limit: 255,
+            type_of_service: None,
+            timeout: 14,
+            retry_count: 7,
+        }
+    }
+}
+
+/// A server refuses a field that it does not know, so a field added later must be left out when it has its default.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Plan {
+    pub test: Test,
+    pub transport: Carrier,
+    pub connection: Connection,
+    pub direction: Direction,
+    pub atomic: AtomicKind,
+    pub immediate: bool,
+    pub size: u32,
+    pub length: Length,
+    pub margin_ns: u64,
+    /// The total over all engines.
+    pub qps: u32,
+    pub threads: u32,
+    pub tx_depth: u32,
+    pub rx_depth: u32,
+    pub cq_mod: Option<u32>,
+    pub post_list: u32,
+    pub recv_post_list: u32,
+    pub inline: Option<u32>,
+    pub outstanding_reads: Option<u8>,
+    pub mtu: Option<u32>,
+    pub rate: Option<Rate>,
+    pub burst: Option<u32>,
+    pub gap_ns: u64,
+    pub events: bool,
+    pub srq: bool,
+    pub rdma_cm: bool,
+    pub multicast: Option<Ipv6Addr>,
+    pub verify: bool,
+    pub old_post_send: bool,
+    pub mr_per_qp: bool,
+    pub hugepages: bool,
+    pub relaxed_ordering: bool,
+    pub path: Path,
+}
+
+impl Default for Plan {
+    fn default() -> Self {
+        Self::new(Test::WriteBw)
+    }
+}
+
+impl Plan {
+    /// The test with perftest's defaults.
+    pub fn new(test: Test) -> Self {
+        Self {
+            test,
+            transport: Carrier::Verbs,
+            connection: Connection::Rc,
+            direction: Direction::Out,
+            atomic: AtomicKind::FetchAndAdd,
+            immediate: false,
+            size: match test {
+                Test::AtomicBw | Test::AtomicLat => 8,
+                _ if test.is_latency() => 2,
+                _ => 65536,
+            },
+            length: Length::Endless,
+            margin_ns: 0,
+            qps: 1,
+            threads: 1,
+            tx_depth: if test.is_latency() { 1 } else { 128 },
+            rx_depth: 512,
+            cq_mod: None,
+            post_list: 1,
+            recv_post_list: 1,
+            inline: None,
+            outstanding_reads: None,
+            mtu: None,
+            rate: None,
+            burst: None,
+            gap_ns: 0,
+            events: false,
+            srq: false,
+            rdma_cm: false,
+            multicast: None,
+            verify: false,
+            old_post_send: false,
+            mr_per_qp: false,
+            hugepages: false,
+            relaxed_ordering: true,
+            path: Path::default(),
+        }
+    }
+
+    pub fn initiates(&self, side: Side) -> bool {
+        self.direction != if side == Side::Client { Direction::In } else { Direction::Out }
+    }
+
+    /// Whether this side posts anything: its own requests, or the replies of a ping-pong.
+    pub fn posts(&self, side: Side) -> bool {
+        self.initiates(side) || self.test.is_ping_pong()
+    }
+
+    /// A checked write carries an immediate, which is how its target learns of it.
+    pub fn with_immediate(&self) -> bool {
+        self.immediate || (self.verify && self.test.verb() == Verb::Write)
+    }
+
+    /// Whether the target sees each message arrive.
+    pub fn has_arrivals(&self) -> bool {
+        self.test.verb() == Verb::Send || self.with_immediate()
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        self.connection == Connection::Rc
+    }
+
+    /// Whether this side keeps a core busy.
+    pub fn works(&self, side: Side) -> bool {
+        self.posts(side) || self.has_arrivals() || self.transport == Carrier::Tcp
+    }
+
+    /// Whether its engines wait by polling rather than by sleeping.
+    pub fn spins(&self) -> bool {
+        !self.events && (self.transport == Carrier::Verbs || self.test.is_latency())
+    }
+
+    /// How many requests one QP may have outstanding.
+    pub fn depth(&self) -> u32 {
+        match self.outstanding_reads {
+            // An adapter enforces the limit itself.
+            Some(reads) if self.transport == Carrier::Tcp => self.tx_depth.min(reads.into()),
+            _ => self.tx_depth,
+        }
+    }
+
+    /// Every how many requests one is signalled.
+    pub fn moderation(&self, size: u32) -> u32 {
+        let usual = match self.post_list {
+            1 if size > 8192 => 1,
+            1 => 100,
+            list => list,
+        };
+        // A slowly paced run would otherwise report its progress in lumps.
+        let per_millisecond = self.rate.map(|rate| (rate.messages_per_second(size) / f64::from(self.qps) / 1e3) as u32);
+        self.cq_mod.unwrap_or(usual.min(per_millisecond.unwrap_or(usual))).clamp(1, self.depth())
+    }
+
+    /// The QPs of one engine.
+    pub fn lanes(&self, engine: usize) -> usize {
+        let (qps, threads) = (self.qps as usize, self.threads as usize);
+        qps / threads + usize::from(engine < qps % threads)
+    }
+
+    /// The test's shape in a few words: `RC 64 KiB ×4 QP`.
+    pub fn shape(&self) -> String {
+        let (kind, lane) = match (self.transport, self.connection) {
+            (Carrier::Tcp, _) => ("TCP", "conn"),
+            (_, Connection::Rc) => ("RC", "QP"),
+            (_, Connection::Uc) => ("UC", "QP"),
+            (_, Connection::Ud) => ("UD", "QP"),
+        };
+        let usual_depth = Self::new(self.test).tx_depth;
+        let words = [
+            Some(format!("{kind} {}", units::size(self.size.into()))),
+            (self.qps > 1).then(|| format!("×{} {lane}", self.qps)),
+            (self.threads > 1).then(|| format!("{} engines", self.threads)),
+            (self.tx_depth != usual_depth).then(|| format!("depth {}", self.tx_depth)),
+            (self.post_list > 1).then(|| format!("list {}", self.post_list)),
+            self.rate.map(|rate| format!("≤ {rate}")),
+            (self.direction == Direction::Both).then(|| "both ways".to_owned()),
+            (self.direction == Direction::In).then(|| "reversed".to_owned()),
+        ];
+        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    }
+}

@@ -1,0 +1,174 @@
+//! Which plans are possible. Both ends apply these before they allocate anything.
+
+use std::ops::RangeInclusive;
+
+use super::plan::{AtomicKind, Carrier, Connection, Direction, Length, Path, Plan, Verb};
+use crate::failure::{Failure, Result};
+
+pub const SIZES: RangeInclusive<u32> = 1..=i32::MAX as u32;
+pub const QPS: RangeInclusive<u32> = 1..=32768;
+pub const THREADS: RangeInclusive<u32> = 1..=1024;
+pub const DEPTHS: RangeInclusive<u32> = 1..=16384;
+pub const MODERATIONS: RangeInclusive<u32> = 1..=1024;
+pub const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
+
+/// An option or a test, and whether it is in use.
+pub type Choice<'a> = (bool, &'a str);
+
+/// Refuses `first` together with any of `others`.
+pub fn exclude(first: Choice<'_>, others: &[Choice<'_>], why: &str) -> Result<()> {
+    match others.iter().find(|other| first.0 && other.0) {
+        Some(other) => Err(Failure::usage(
+            format!("{} cannot be combined with {}: {why}", other.1, first.1),
+            "Change or leave out one of the two.",
+        )),
+        None => Ok(()),
+    }
+}
+
+/// Refuses any of `dependents` without `needed`.
+pub fn require(needed: Choice<'_>, dependents: &[Choice<'_>]) -> Result<()> {
+    match dependents.iter().find(|dependent| dependent.0 && !needed.0) {
+        Some((_, dependent)) => Err(Failure::usage(
+            format!("{dependent} has no meaning without {}", needed.1),
+            format!("Add {}, or leave out {dependent}.", needed.1),
+        )),
+        None => Ok(()),
+    }
+}
+
+impl Plan {
+    pub fn check(&self) -> Result<()> {
+        self.check_ranges()?;
+        self.check_test()?;
+        self.check_queues()?;
+        self.check_transport()
+    }
+
+    fn check_ranges(&self) -> Result<()> {
+        let ranges = [
+            ("-s", self.size, SIZES),
+            ("-q", self.qps, QPS),
+            ("--threads", self.threads, THREADS),
+            ("-t", self.tx_depth, DEPTHS),
+            ("-r", self.rx_depth, DEPTHS),
+            ("-l", self.post_list, DEPTHS),
+            ("--recv-post-list", self.recv_post_list, DEPTHS),
+            ("-Q", self.cq_mod.unwrap_or(1), MODERATIONS),
+            ("-I", self.inline.unwrap_or(0), 0..=1024),
+            ("-o", self.outstanding_reads.unwrap_or(1).into(), 1..=255),
+            ("--burst-size", self.burst.unwrap_or(1), 1..=1 << 24),
+            ("-S", self.path.service_level.into(), 0..=15),
+            ("-u", self.path.timeout.into(), 0..=31),
+            ("--retry-count", self.path.retry_count.into(), 0..=7),
+            ("--flow-label", self.path.flow_label, 0..=0xf_ffff),
+        ];
+        if let Some((option, value, range)) = ranges.iter().find(|(_, value, range)| !range.contains(value)) {
+            let hint = format!("Give a value from {} to {}.", range.start(), range.end());
+            return Err(Failure::usage(format!("{option} {value} is out of range"), hint));
+        }
+        if matches!(self.length, Length::Messages(0) | Length::Nanos(0)) {
+            return Err(Failure::usage("the run has no length", "Give -n or -D above zero."));
+        }
+        if let Some(mtu) = self.mtu.filter(|mtu| !MTUS.contains(mtu)) {
+            return Err(Failure::usage(format!("-m {mtu} is not an RDMA MTU"), "Give 256, 512, 1024, 2048 or 4096."));
+        }
+        if self.rate.is_some_and(|rate| !(1e-3..1e15).contains(&rate.messages_per_second(self.size))) {
+            return Err(Failure::usage("--rate-limit is out of range", "Allow at least one message in 1000 s."));
+        }
+        if self.multicast.is_some_and(|group| !group.is_multicast() && group.to_ipv4_mapped().is_none()) {
+            return Err(Failure::usage(
+                "-M is not a multicast GID",
+                "Its first byte is 255, or it maps an IPv4 group.",
+            ));
+        }
+        Ok(())
+    }
+
+    fn check_test(&self) -> Result<()> {
+        let (name, verb) = (self.test.to_string(), self.test.verb());
+        let test = |applies: bool| (applies, name.as_str());
+        let one_at_a_time = [
+            (self.direction == Direction::Both, "-b"),
+            (self.threads > 1, "--threads"),
+            (self.qps > 1, "-q"),
+            (self.post_list > 1, "-l"),
+            (self.tx_depth > 1, "-t"),
+            (self.cq_mod.is_some_and(|every| every > 1), "-Q"),
+            (self.burst.is_some(), "--burst-size"),
+        ];
+        exclude(test(self.test.is_latency()), &one_at_a_time, "a latency test has one message in flight")?;
+        let gap = (self.gap_ns > 0, "--latency-gap");
+        exclude(test(!self.test.is_latency()), &[gap], "--rate-limit paces a bandwidth test")?;
+        exclude(gap, &[(self.rate.is_some(), "--rate-limit")], "each sets when the next message leaves")?;
+        let outgoing = [(self.inline.is_some_and(|size| size > 0), "-I"), (self.immediate, "an immediate")];
+        exclude(test(self.test.fetches()), &outgoing, "its requests carry no payload")?;
+        let reads = (self.outstanding_reads.is_some(), "-o");
+        exclude(test(!self.test.fetches()), &[reads], "it limits reads and atomics only")?;
+        exclude(test(verb == Verb::Atomic), &[(self.size != 8, "-s")], "an atomic is always 8 bytes")?;
+        exclude(test(verb != Verb::Atomic), &[(self.atomic != AtomicKind::default(), "-A")], "it is no atomic test")?;
+        let receiving = [(self.srq, "--use-srq"), (self.recv_post_list > 1, "--recv-post-list")];
+        exclude(test(!self.has_arrivals()), &receiving, "it posts no receives")?;
+        let watches_memory = self.test.is_ping_pong() && !self.has_arrivals();
+        exclude(test(watches_memory), &[(self.events, "-e")], "a write raises no event without --write-with-imm")?;
+        require((self.rate.is_some(), "--rate-limit"), &[(self.burst.is_some(), "--burst-size")])?;
+        require((self.length.nanos().is_some(), "-D"), &[(self.margin_ns > 0, "-f")])?;
+        let no_time_left = self.length.nanos().is_some_and(|nanos| nanos <= self.margin_ns.saturating_mul(2));
+        exclude((self.margin_ns > 0, "this -f"), &[(no_time_left, "-D")], "two margins leave no time to count")
+    }
+
+    fn check_queues(&self) -> Result<()> {
+        let fits = |small: (u32, &str), large: (u32, &str), why: &str| {
+            let names = (format!("{} {}", small.1, small.0), format!("{} {}", large.1, large.0));
+            exclude((small.0 > large.0, &names.1), &[(true, &names.0)], why)
+        };
+        let depth = (self.depth(), if self.depth() < self.tx_depth { "-o" } else { "-t" });
+        fits((self.post_list, "-l"), depth, "a list must fit in the send queue")?;
+        fits((self.cq_mod.unwrap_or(1), "-Q"), depth, "the queue would fill before a request is signalled")?;
+        fits((self.recv_post_list, "--recv-post-list"), (self.rx_depth, "-r"), "a list must fit in the queue")?;
+        fits((self.threads, "--threads"), (self.qps, "-q"), "each engine needs a QP")
+    }
+
+    fn check_transport(&self) -> Result<()> {
+        let (name, verb, path, usual) = (self.test.to_string(), self.test.verb(), self.path, Path::default());
+        let (uc, ud) = (self.connection == Connection::Uc, self.connection == Connection::Ud);
+        let group = (self.multicast.is_some(), "-g");
+        let tos = (path.type_of_service.is_some(), "-T");
+        let retries = [(path.timeout != usual.timeout, "-u"), (path.retry_count != usual.retry_count, "--retry-count")];
+        let addressing = [
+            (self.mtu.is_some(), "-m"),
+            (path.service_level > 0, "-S"),
+            (path.pkey_index > 0, "--pkey-index"),
+            (path.traffic_class > 0, "--tclass"),
+            (path.flow_label > 0, "--flow-label"),
+            (path.hop_limit != usual.hop_limit, "-L"),
+        ];
+        let verbs_only = [
+            group,
+            tos,
+            (!self.is_reliable(), "-c"),
+            (self.rdma_cm, "-R"),
+            (self.srq, "--use-srq"),
+            (self.immediate, "an immediate"),
+            (self.inline.is_some_and(|size| size > 0), "-I"),
+            (self.recv_post_list > 1, "--recv-post-list"),
+            (self.mr_per_qp, "--mr-per-qp"),
+        ];
+        let verbs_only = [&verbs_only[..], &retries, &addressing].concat();
+        exclude((self.transport == Carrier::Tcp, "-d tcp"), &verbs_only, "TCP has no such thing")?;
+
+        exclude(group, &[(verb != Verb::Send, &name), (!ud, "-c")], "multicast is a send on UD")?;
+        let beyond_one_sender = [(self.qps > 1, "-q"), (self.direction == Direction::Both, "-b"), (self.rdma_cm, "-R")];
+        exclude(group, &beyond_one_sender, "a group has one unconnected sender")?;
+        exclude((uc, "-c UC"), &[(self.test.fetches(), &name)], "only RC can read")?;
+        exclude((ud, "-c UD"), &[(verb != Verb::Send, &name)], "UD can only send")?;
+        exclude((uc, "-c UC"), &[(self.rdma_cm, "-R")], "rdma_cm connects RC and UD")?;
+        exclude((!self.is_reliable(), "-c"), &retries, "only RC retries")?;
+        exclude((self.rdma_cm, "-R"), &addressing, "rdma_cm chooses the path, and -T its class")?;
+        require((self.rdma_cm, "-R"), &[tos])?;
+
+        let unreliable_check = (self.verify && !self.is_reliable(), "--verify on UC or UD");
+        exclude(unreliable_check, &[(verb == Verb::Write, &name)], "a lost credit would stop the run")?;
+        exclude(unreliable_check, &[(self.size < 8, "-s below 8")], "each message must carry its number")
+    }
+}

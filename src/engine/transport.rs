@@ -1,0 +1,66 @@
+//! What the timed loops need from a way of moving messages.
+
+use super::memory::Memory;
+use crate::failure::Result;
+
+/// The most completions or arrivals that one poll returns.
+pub const POLL_BATCH: usize = 64;
+
+/// Travels with a signalled request and comes back with its completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Ticket {
+    pub lane: u16,
+    /// How many messages it completes. Zero marks a transport's own request.
+    pub messages: u16,
+    /// Where the sender keeps the time of posting.
+    pub stamp: u32,
+}
+
+impl From<Ticket> for u64 {
+    #[inline(always)]
+    fn from(ticket: Ticket) -> Self {
+        Self::from(ticket.lane) | Self::from(ticket.messages) << 16 | Self::from(ticket.stamp) << 32
+    }
+}
+
+impl From<u64> for Ticket {
+    #[inline(always)]
+    fn from(id: u64) -> Self {
+        Self { lane: id as u16, messages: (id >> 16) as u16, stamp: (id >> 32) as u32 }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Arrival {
+    pub lane: usize,
+    /// Where in the memory a sent payload lies.
+    pub offset: usize,
+}
+
+/// A lane is one QP or one TCP connection. The polls append to vectors that have room for `POLL_BATCH`.
+pub trait Transport {
+    /// Sets the message size, before a run.
+    fn begin(&mut self, size: u32);
+
+    fn memory(&self) -> &Memory;
+
+    /// How many more messages the peer can take on this lane.
+    fn credit(&self, _lane: usize) -> u32 {
+        u32::MAX
+    }
+
+    /// Posts `messages`, the last one signalled if there is a ticket. Part of a list may wait for `flush`.
+    fn post(&mut self, lane: usize, messages: u32, ticket: Option<Ticket>) -> Result<()>;
+
+    fn flush(&mut self, lane: usize) -> Result<()>;
+
+    fn poll_completions(&mut self, completions: &mut Vec<Ticket>) -> Result<()>;
+
+    fn poll_arrivals(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()>;
+
+    /// Hands back the buffers of the arrivals so far.
+    fn replenish(&mut self) -> Result<()>;
+
+    /// Sleeps until there may be something to poll, for at most this long.
+    fn sleep(&mut self, nanos: u64) -> Result<()>;
+}

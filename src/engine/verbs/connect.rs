@@ -1,0 +1,175 @@
+//! Connects an engine's QPs to the peer's, by hand or through rdma_cm.
+
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
+
+use super::{
+    channel::Channel,
+    credits::Credits,
+    ffi::{
+        cm::{self, DatagramPeer},
+        domain::{Datagrams, Route},
+        qp::Remote,
+        sender::{Sender, Shape, Target},
+    },
+    link::{Link, QKEY, operation},
+    multicast::Membership,
+};
+use crate::{
+    engine::{
+        endpoint::{interface_of, source_toward},
+        keys::Keys,
+        plan::{Connection, Side},
+        worker::Assignment,
+    },
+    failure::{Failure, Result},
+};
+
+/// perftest begins to listen only after it has told its client to connect.
+const ATTEMPTS: u32 = 20;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Names the interface that the address leads out of, since the wrong one is the usual cause.
+pub fn rdma_cm_failed(peer: SocketAddr, error: io::Error) -> Failure {
+    let interface = interface_of(peer.ip()).or_else(|| interface_of(source_toward(peer.ip())?));
+    let way = interface.map_or(String::new(), |name| format!(", which is reached through {name}"));
+    let hint = match error.kind() {
+        io::ErrorKind::ConnectionRefused => "Start the server there first, with the same -R or -z and -p.",
+        io::ErrorKind::TimedOut => "A firewall may drop UDP 4791 (RoCE), or the link may be down.",
+        _ => "Give the address of the peer's RDMA interface (RoCE, iWARP or IPoIB), and see that rdma_ucm is loaded.",
+    };
+    Failure::setup(format!("rdma_cm cannot connect to {peer}{way}: {error}"), hint)
+}
+
+impl Link {
+    fn failed(&self, error: io::Error, peer: &Keys) -> Failure {
+        let (place, ours, theirs) =
+            (self.port.survey.place(), self.port.gid.address.to_canonical(), peer.gid.to_canonical());
+        let hint = match error.kind() {
+            _ if self.domain.device.is_iwarp => "iWARP connects only through rdma_cm: add -R.",
+            _ if ours.is_ipv4() != theirs.is_ipv4() => "One GID is IPv4 and the other IPv6: choose with -x or --ipv6.",
+            io::ErrorKind::TimedOut | io::ErrorKind::NetworkUnreachable | io::ErrorKind::HostUnreachable => {
+                "The GIDs cannot reach each other: ping one from the other, or choose others with -d and -x."
+            }
+            _ => "Check -x and -m, and that both ports are on the same kind of link.",
+        };
+        Failure::setup(format!("cannot connect {place} ({ours}) to the peer ({theirs}): {error}"), hint)
+    }
+
+    fn route(&self, job: &Assignment, peer: &Keys) -> Route {
+        let gids = (self.keys.is_routed || peer.is_routed).then_some((self.port.gid.index, peer.gid));
+        Route::new(self.port.survey.number, job.placement.destination_lid.unwrap_or(peer.lid), gids, &job.plan.path)
+    }
+
+    /// Makes the QPs ready. With rdma_cm, only the listener and the read limit of `peer` matter.
+    pub fn connect(&mut self, job: &Assignment, peer: &Keys) -> Result<Vec<DatagramPeer>> {
+        let plan = &job.plan;
+        let reads = self.keys.reads.min(peer.reads.max(1));
+        if !plan.rdma_cm || plan.connection == Connection::Ud {
+            for ((qp, ours), theirs) in self.qps.iter().zip(&self.keys.lanes).zip(&peer.lanes) {
+                let (route, its_reads) = (self.route(job, peer), self.keys.reads);
+                let remote =
+                    Remote { route, qpn: theirs.qpn, psn: theirs.psn, mtu: job.mtu, its_reads, our_reads: reads };
+                qp.connect(&remote, ours.psn, &plan.path).map_err(|error| self.failed(error, peer))?;
+            }
+        }
+        let reads = if plan.test.fetches() { reads } else { 0 };
+        match (self.listener.take(), peer.listener) {
+            (Some(listener), _) => {
+                for qp in &self.qps {
+                    let accepted = listener.accept(qp, reads, &plan.path).map_err(|error| {
+                        Failure::setup(
+                            format!("the client did not connect through rdma_cm: {error}"),
+                            "Read the client's own error.",
+                        )
+                    })?;
+                    self.ties.push(Box::new(accepted));
+                }
+                Ok(Vec::new())
+            }
+            (None, Some(server)) if plan.rdma_cm && job.side == Side::Client => self.dial(job, server, reads),
+            (None, _) => Ok(Vec::new()),
+        }
+    }
+
+    fn dial(&mut self, job: &Assignment, server: SocketAddr, reads: u8) -> Result<Vec<DatagramPeer>> {
+        let (path, is_datagram) = (&job.plan.path, job.plan.connection == Connection::Ud);
+        let source = self.port.endpoint.address.filter(|source: &IpAddr| source.is_ipv4() == server.is_ipv4());
+        let (mut ids, mut peers, mut refusals) = (Vec::new(), Vec::new(), 0);
+        while let Some(qp) = self.qps.get(ids.len()) {
+            let mut id = cm::Id::resolve(ids.last(), source, server, is_datagram, path)
+                .map_err(|error| rdma_cm_failed(server, error))?;
+            if let Some((device, port)) =
+                id.port().filter(|found| *found != (self.domain.device.name.clone(), self.port.survey.number))
+            {
+                let message =
+                    format!("rdma_cm reaches {server} through {device}/{port}, not {}", self.port.survey.place());
+                return Err(Failure::setup(
+                    message,
+                    "Leave out -d, or give the peer's address on that port's network.",
+                ));
+            }
+            match id.connect(qp, reads, path) {
+                Ok(peer) => {
+                    peers.extend(peer);
+                    ids.push(id);
+                }
+                Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && refusals < ATTEMPTS => {
+                    refusals += 1;
+                    std::thread::sleep(RETRY_PAUSE);
+                }
+                Err(error) => return Err(rdma_cm_failed(server, error)),
+            }
+        }
+        self.ties.push(Box::new(ids));
+        Ok(peers)
+    }
+
+    /// Points the requests at the peer's memory. `resolved` is what `connect` returned.
+    pub fn aim(mut self, job: &Assignment, peer: &Keys, resolved: &[DatagramPeer]) -> Result<Channel> {
+        let (plan, layout) = (&job.plan, job.layout);
+        if plan.multicast.is_some() && plan.posts(job.side) {
+            self.ties.push(Box::new(Membership::join(&self.port, peer.gid, self.pkey, &plan.path)?));
+        }
+        let datagrams = (plan.connection == Connection::Ud && plan.posts(job.side)).then(|| {
+            let route = resolved.first().map_or_else(|| self.route(job, peer), |found| found.route);
+            self.domain.datagrams(route, if plan.rdma_cm { cm::QKEY } else { QKEY })
+        });
+        let datagrams = datagrams.transpose().map_err(|error| self.failed(error, peer))?;
+        let shape = Shape {
+            operation: operation(plan),
+            size: plan.size,
+            inline: plan.size <= self.inline_limit,
+            walk: layout.walk(plan.size),
+            list: plan.post_list as usize,
+            lists_walk: plan.verify,
+        };
+        let senders = self.qps.iter().zip(&peer.lanes).enumerate().map(|(lane, (qp, key))| {
+            let qpn = resolved.get(lane).map_or(key.qpn, |found| found.qpn);
+            let datagrams = datagrams.as_ref().map(|shared: &Datagrams| shared.to_qp(qpn));
+            let target = Target { address: key.address, rkey: key.rkey, datagrams };
+            Sender::new(qp.clone(), self.memory.address(layout.source(lane).start), target, shape)
+        });
+        // perftest gives its credit word in place of its buffer.
+        let words = peer.lanes.iter().map(|key| key.credit_address.unwrap_or(key.address));
+        Ok(Channel {
+            senders: senders.collect(),
+            credits: self.credit_window.map(|window| Credits::new(layout, window, words)),
+            place: self.port.survey.place(),
+            _ties: self.ties,
+            receives: self.receives,
+            send_queues: self.send_queues,
+            receive_queues: self.receive_queues,
+            events: self.events,
+            is_armed: false,
+            memory: self.memory,
+            layout,
+            shape,
+            inline_limit: self.inline_limit,
+            only_receives: !plan.posts(job.side),
+        })
+    }
+}

@@ -1,0 +1,168 @@
+//! Completion queues, polled through the extended interface where the device has it, and their events.
+
+use std::{io, os::fd::BorrowedFd, ptr, sync::Arc, time::Duration};
+
+use rdma_sys::*;
+
+use super::{Owned, Parent, Plain, destructor, domain::Domain, extended::verb, status};
+use crate::engine::{transport::POLL_BATCH, wait_readable};
+
+/// The fields after `id` are read only for a receive.
+#[derive(Clone, Copy, Default)]
+pub struct Completion {
+    pub id: u64,
+    pub qpn: u32,
+    pub len: u32,
+    pub immediate: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum PollError {
+    Failed { status: u32, vendor_code: u32 },
+    Broken,
+}
+
+#[derive(Clone)]
+pub struct Events(Arc<Owned<ibv_comp_channel>>);
+
+impl Events {
+    pub fn new(domain: &Domain) -> io::Result<Self> {
+        let context = &domain.device.context;
+        // SAFETY: the context is open.
+        let channel = unsafe { ibv_create_comp_channel(context.raw()) };
+        Owned::new(channel, destructor!(ibv_destroy_comp_channel), vec![context.clone()]).map(Self)
+    }
+
+    /// Returns whether an event came.
+    pub fn wait(&self, limit: Duration) -> io::Result<bool> {
+        let (mut cq, mut unused) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live and owns the descriptor; the event is acknowledged on the queue that it names.
+        unsafe {
+            if !wait_readable(BorrowedFd::borrow_raw((*self.0.raw()).fd), limit)? {
+                return Ok(false);
+            }
+            status(ibv_get_cq_event(self.0.raw(), &mut cq, &mut unused))?;
+            ibv_ack_cq_events(cq, 1);
+        }
+        Ok(true)
+    }
+}
+
+pub struct CompletionQueue {
+    pub(super) cq: Arc<Owned<ibv_cq>>,
+    pub is_extended: bool,
+    /// Soft-RoCE's provider loses a completion when a batch runs off the end of the queue, so it gets none.
+    batches: bool,
+    scratch: Box<[ibv_wc]>,
+}
+
+// SAFETY: the scratch entries hold no pointers.
+unsafe impl Send for CompletionQueue {}
+
+impl CompletionQueue {
+    pub fn new(
+        domain: &Domain,
+        entries: u32,
+        events: Option<&Events>,
+        vector: u32,
+        for_receives: bool,
+    ) -> io::Result<Self> {
+        let context = domain.device.context.raw();
+        let channel = events.map_or(ptr::null_mut(), |events| events.0.raw());
+        let mut parents: Vec<Parent> = vec![domain.device.context.clone()];
+        parents.extend(events.map(|events| events.0.clone() as Parent));
+        let fields = ibv_create_cq_wc_flags::IBV_WC_EX_WITH_BYTE_LEN
+            | ibv_create_cq_wc_flags::IBV_WC_EX_WITH_IMM
+            | ibv_create_cq_wc_flags::IBV_WC_EX_WITH_QP_NUM;
+        let wc_flags = if for_receives { fields.0.into() } else { 0 };
+        let plain = ibv_cq_init_attr_ex { cqe: entries, channel, comp_vector: vector, wc_flags, ..Plain::zeroed() };
+        let lockless = ibv_cq_init_attr_ex {
+            comp_mask: ibv_cq_init_attr_mask::IBV_CQ_INIT_ATTR_MASK_FLAGS.0,
+            flags: ibv_create_cq_attr_flags::IBV_CREATE_CQ_ATTR_SINGLE_THREADED.0,
+            ..plain
+        };
+        // SAFETY: the context and the channel are live, and an extended queue begins with a classic one.
+        let (cq, is_extended) = unsafe {
+            let extended = verb!(context, create_cq_ex).and_then(|create| {
+                [lockless, plain].into_iter().map(|mut wanted| create(context, &mut wanted)).find(|cq| !cq.is_null())
+            });
+            match extended {
+                Some(cq) => (cq.cast(), true),
+                None => (ibv_create_cq(context, entries as i32, ptr::null_mut(), channel, vector as i32), false),
+            }
+        };
+        let cq = Owned::new(cq, destructor!(ibv_destroy_cq), parents)?;
+        let scratch = (0..POLL_BATCH).map(|_| ibv_wc::zeroed()).collect();
+        Ok(Self { cq, is_extended, batches: !domain.device.is_soft_roce, scratch })
+    }
+
+    /// Asks for an event at the next completion.
+    pub fn arm(&mut self) -> io::Result<()> {
+        // SAFETY: the queue is live.
+        status(unsafe { ibv_req_notify_cq(self.cq.raw(), 0) })
+    }
+
+    /// Hands over at most `POLL_BATCH` completions, and returns how many.
+    #[inline(always)]
+    pub fn poll<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<usize, PollError> {
+        if self.is_extended {
+            return self.poll_extended::<RECEIVES>(each);
+        }
+        // SAFETY: the queue is live, and the scratch array has `POLL_BATCH` entries.
+        let count = unsafe { ibv_poll_cq(self.cq.raw(), POLL_BATCH as i32, self.scratch.as_mut_ptr()) };
+        let count = usize::try_from(count).map_err(|_| PollError::Broken)?;
+        for wc in &self.scratch[..count] {
+            if wc.status != ibv_wc_status::IBV_WC_SUCCESS {
+                return Err(PollError::Failed { status: wc.status, vendor_code: wc.vendor_err });
+            }
+            // SAFETY: both members of the union are 32-bit numbers.
+            let immediate = u32::from_be(unsafe { wc.imm_data_invalidated_rkey_union.imm_data });
+            each(Completion { id: wc.wr_id, qpn: wc.qp_num, len: wc.byte_len, immediate });
+        }
+        Ok(count)
+    }
+
+    #[inline(always)]
+    fn poll_extended<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<usize, PollError> {
+        let cq: *mut ibv_cq_ex = self.cq.raw().cast();
+        let mut count = 0;
+        // SAFETY: the queue was made as an extended one with these fields, and every started poll is ended.
+        unsafe {
+            while count < POLL_BATCH {
+                match ibv_start_poll(cq, &mut ibv_poll_cq_attr { comp_mask: 0 }) {
+                    0 => {}
+                    libc::ENOENT => break,
+                    _ => return Err(PollError::Broken),
+                }
+                loop {
+                    if (*cq).status != ibv_wc_status::IBV_WC_SUCCESS {
+                        let failed =
+                            PollError::Failed { status: (*cq).status, vendor_code: ibv_wc_read_vendor_err(cq) };
+                        ibv_end_poll(cq);
+                        return Err(failed);
+                    }
+                    let mut completion = Completion { id: (*cq).wr_id, ..Completion::default() };
+                    if RECEIVES {
+                        (completion.qpn, completion.len) = (ibv_wc_read_qp_num(cq), ibv_wc_read_byte_len(cq));
+                        completion.immediate = u32::from_be(ibv_wc_read_imm_data(cq));
+                    }
+                    each(completion);
+                    count += 1;
+                    match if self.batches && count < POLL_BATCH { ibv_next_poll(cq) } else { libc::ENOENT } {
+                        0 => {}
+                        libc::ENOENT => break,
+                        _ => {
+                            ibv_end_poll(cq);
+                            return Err(PollError::Broken);
+                        }
+                    }
+                }
+                ibv_end_poll(cq);
+                if self.batches {
+                    break;
+                }
+            }
+        }
+        Ok(count)
+    }
+}

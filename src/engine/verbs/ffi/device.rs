@@ -1,0 +1,181 @@
+//! Listing, opening and asking devices.
+
+use std::{
+    ffi::{CStr, c_int},
+    io,
+    net::Ipv6Addr,
+    sync::Arc,
+};
+
+use rdma_sys::*;
+
+use super::{Owned, Plain, destructor, extended::verb, status};
+use crate::{engine::placement::LinkLayer, text::Text};
+
+unsafe extern "C" {
+    // The function behind `ibv_query_gid_ex`, which rdma-sys leaves out.
+    fn _ibv_query_gid_ex(
+        context: *mut ibv_context,
+        port: u32,
+        index: u32,
+        entry: *mut ibv_gid_entry,
+        flags: u32,
+        size: usize,
+    ) -> c_int;
+}
+
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
+pub(super) const GRH_REQUIRED: u8 = 1;
+
+#[derive(Clone)]
+pub struct Device {
+    pub(super) context: Arc<Owned<ibv_context>>,
+    pub name: Text,
+    pub is_iwarp: bool,
+    pub limits: Limits,
+    pub(super) is_soft_roce: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub ports: u8,
+    pub qps: u32,
+    pub queue_depth: u32,
+    pub cq_entries: u32,
+    pub reads: u8,
+    pub atomics: bool,
+    pub completion_vectors: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortState {
+    Down,
+    /// The link is up, and no subnet manager has configured the port.
+    Unconfigured,
+    Active,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PortAttributes {
+    pub state: PortState,
+    pub link_layer: LinkLayer,
+    pub mtu: u32,
+    pub largest_message: u32,
+    pub lid: u16,
+    pub manager_lid: u16,
+    pub requires_grh: bool,
+    pub gid_slots: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Gid {
+    pub index: u8,
+    pub address: Ipv6Addr,
+    pub is_roce_v2: bool,
+}
+
+/// # Safety
+/// `device` comes from a live device list or an open context.
+pub(super) unsafe fn name_of(device: *mut ibv_device) -> Text {
+    // SAFETY: the name is a C string that lives as long as the device.
+    unsafe { CStr::from_ptr(ibv_get_device_name(device)) }.to_string_lossy().as_ref().into()
+}
+
+/// Calls `visit` with each device and its name. A host without RDMA support has none.
+fn each_device<T>(mut visit: impl FnMut(*mut ibv_device, Text) -> Option<T>) -> Vec<T> {
+    let mut count = 0;
+    // SAFETY: the list has `count` entries, and is freed only after its last use.
+    unsafe {
+        let list = ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let devices = std::slice::from_raw_parts(list, count as usize);
+        let found = devices.iter().filter_map(|&device| visit(device, name_of(device))).collect();
+        ibv_free_device_list(list);
+        found
+    }
+}
+
+pub fn names() -> Vec<Text> {
+    each_device(|_, name| Some(name))
+}
+
+impl Device {
+    /// Nothing, if no device has this name.
+    pub fn open(wanted: &str) -> Option<io::Result<Self>> {
+        let open = |device: *mut ibv_device, name: Text| {
+            let mut facts = ibv_device_attr::zeroed();
+            // SAFETY: the device is in a live list, and the context is checked before it is used.
+            unsafe {
+                let context = Owned::new(ibv_open_device(device), destructor!(ibv_close_device), Vec::new())?;
+                status(ibv_query_device(context.raw(), &mut facts))?;
+                let limits = Limits {
+                    ports: facts.phys_port_cnt,
+                    qps: facts.max_qp as u32,
+                    queue_depth: facts.max_qp_wr as u32,
+                    cq_entries: facts.max_cqe as u32,
+                    reads: facts.max_qp_rd_atom.min(facts.max_qp_init_rd_atom).clamp(1, 255) as u8,
+                    atomics: facts.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+                    completion_vectors: (*context.raw()).num_comp_vectors as u32,
+                };
+                let is_iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
+                Ok(Self { context, name, is_iwarp, limits, is_soft_roce: facts.vendor_id == SOFT_ROCE_VENDOR })
+            }
+        };
+        each_device(|device, name| (*name == *wanted).then(|| open(device, name))).pop()
+    }
+
+    pub fn port(&self, port: u8) -> io::Result<PortAttributes> {
+        let (context, mut facts) = (self.context.raw(), ibv_port_attr::zeroed());
+        // SAFETY: the context is open, and `facts` is at least as long as either call writes.
+        status(unsafe {
+            match verb!(context, query_port) {
+                Some(query) => query(context, port, &mut facts, size_of_val(&facts)),
+                None => ibv_query_port(context, port, (&raw mut facts).cast()),
+            }
+        })?;
+        Ok(PortAttributes {
+            state: match facts.state {
+                ibv_port_state::IBV_PORT_ACTIVE | ibv_port_state::IBV_PORT_ACTIVE_DEFER => PortState::Active,
+                ibv_port_state::IBV_PORT_INIT | ibv_port_state::IBV_PORT_ARMED => PortState::Unconfigured,
+                _ => PortState::Down,
+            },
+            link_layer: match facts.link_layer {
+                1 => LinkLayer::InfiniBand,
+                2 => LinkLayer::Ethernet,
+                _ => LinkLayer::Unspecified,
+            },
+            mtu: 128 << facts.active_mtu.clamp(1, 5),
+            largest_message: facts.max_msg_sz,
+            lid: facts.lid,
+            manager_lid: facts.sm_lid,
+            requires_grh: facts.flags & GRH_REQUIRED != 0,
+            gid_slots: facts.gid_tbl_len as u32,
+        })
+    }
+
+    /// The slots in use, among those that an address handle can name.
+    pub fn gids(&self, port: u8, slots: u32) -> Vec<Gid> {
+        let query = |index: u8| {
+            let mut entry = ibv_gid_entry::zeroed();
+            // SAFETY: the context is open, the entry's size is passed along, and any 16 bytes are a GID.
+            let address = unsafe {
+                let size = size_of_val(&entry);
+                status(_ibv_query_gid_ex(self.context.raw(), port.into(), index.into(), &mut entry, 0, size)).ok()?;
+                Ipv6Addr::from(entry.gid.raw)
+            };
+            let is_empty = address.octets()[8..] == [0; 8] && !self.is_iwarp;
+            (!is_empty).then_some(Gid { index, address, is_roce_v2: entry.gid_type == IBV_GID_TYPE_ROCE_V2 })
+        };
+        (0..=u8::MAX).take(slots as usize).filter_map(query).collect()
+    }
+
+    /// Nothing, if that slot of the partition table is missing or empty.
+    pub fn pkey(&self, port: u8, index: u16) -> Option<u16> {
+        let mut pkey = 0;
+        // SAFETY: the context is open.
+        status(unsafe { ibv_query_pkey(self.context.raw(), port, index.into(), &mut pkey) }).ok()?;
+        Some(u16::from_be(pkey)).filter(|pkey| pkey & 0x7fff != 0)
+    }
+}

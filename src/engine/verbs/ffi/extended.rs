@@ -1,0 +1,40 @@
+//! Finds a provider's extended verbs. rdma-sys compares the marker with `u32::MAX`, and so never does on 64-bit hosts.
+
+use std::mem::{offset_of, size_of};
+
+use rdma_sys::{ibv_context, verbs_context};
+
+/// The function pointer `offset` bytes into the extended context, if the provider's is that long.
+///
+/// # Safety
+/// `context` is open, and `F` is the type of the field at `offset`.
+pub unsafe fn field<F>(context: *mut ibv_context, offset: usize) -> Option<F> {
+    // SAFETY: the marker promises a `verbs_context` around `context`. It grows at its front, and `sz` says how far.
+    unsafe {
+        if (*context).abi_compat as usize != usize::MAX {
+            return None;
+        }
+        let start = context.cast::<u8>().wrapping_sub(offset_of!(verbs_context, context));
+        let size = start.wrapping_add(offset_of!(verbs_context, sz)).cast::<usize>().read();
+        if size < size_of::<verbs_context>() - offset {
+            return None;
+        }
+        start.wrapping_add(offset).cast::<Option<F>>().read()
+    }
+}
+
+/// Names the type of a field without reading it.
+pub fn typed<F>(_field: fn(&verbs_context) -> Option<F>) -> unsafe fn(*mut ibv_context, usize) -> Option<F> {
+    field::<F>
+}
+
+/// The provider's function of this name, if it has one. Use inside `unsafe`, on an open context.
+macro_rules! verb {
+    ($context:expr, $name:ident) => {
+        $crate::engine::verbs::ffi::extended::typed(|verbs| verbs.$name)(
+            $context,
+            std::mem::offset_of!(rdma_sys::verbs_context, $name),
+        )
+    };
+}
+pub(super) use verb;

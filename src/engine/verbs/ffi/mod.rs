@@ -1,0 +1,92 @@
+//! Every call into libibverbs, librdmacm and libibumad. What leaves this module is safe to use.
+//!
+//! Each object holds its parents, so they are destroyed in the right order. A QP holds the regions that it may touch.
+#![allow(unsafe_code)]
+
+pub mod cm;
+pub mod completion;
+pub mod device;
+pub mod domain;
+mod extended;
+#[cfg(test)]
+mod layout_tests;
+pub mod mad;
+pub mod qp;
+pub mod receiver;
+pub mod sender;
+
+use std::{any::Any, ffi::c_int, io, ptr::NonNull, sync::Arc};
+
+type Parent = Arc<dyn Any + Send + Sync>;
+
+/// An object of the C library, destroyed before its parents.
+struct Owned<T> {
+    pointer: NonNull<T>,
+    destroy: unsafe fn(*mut T),
+    _parents: Vec<Parent>,
+}
+
+// SAFETY: verbs objects are not tied to a thread. Those made without locks are used only through `&mut` owners.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// Takes what a creating call returned: null, with errno set, or an object that `destroy` frees.
+    fn new(pointer: *mut T, destroy: unsafe fn(*mut T), parents: Vec<Parent>) -> io::Result<Arc<Self>> {
+        let pointer = NonNull::new(pointer).ok_or_else(io::Error::last_os_error)?;
+        Ok(Arc::new(Self { pointer, destroy, _parents: parents }))
+    }
+
+    #[inline(always)]
+    fn raw(&self) -> *mut T {
+        self.pointer.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        // SAFETY: this is the only owner, and its children, which each hold it, are gone.
+        unsafe { (self.destroy)(self.raw()) }
+    }
+}
+
+/// Wraps a C destructor, whose result nobody could act on.
+macro_rules! destructor {
+    ($function:path) => {
+        |object| {
+            #[allow(unused_unsafe, reason = "some uses are inside the block that makes the object")]
+            // SAFETY: `Owned` calls this once, on the live object.
+            unsafe {
+                $function(object)
+            };
+        }
+    };
+}
+use destructor;
+
+/// Verbs return an error number, or -1 with errno set.
+#[inline(always)]
+fn status(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        code => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+/// C structures of numbers and nullable pointers.
+trait Plain: Sized {
+    fn zeroed() -> Self {
+        // SAFETY: the trait is private, and implemented below only for types whose every field may be zero.
+        unsafe { std::mem::zeroed() }
+    }
+}
+
+macro_rules! plain {
+    ($($name:ident)*) => { $(impl Plain for rdma_sys::$name {})* };
+}
+plain!(
+    ibv_ah_attr ibv_cq_init_attr_ex ibv_device_attr ibv_gid_entry ibv_parent_domain_init_attr ibv_port_attr ibv_qp_attr
+    ibv_qp_init_attr_ex ibv_recv_wr ibv_send_wr ibv_srq_init_attr ibv_wc rdma_conn_param
+);

@@ -1,0 +1,20 @@
+//! The verbs transport: InfiniBand, RoCE and iWARP through libibverbs.
+
+mod channel;
+mod connect;
+mod control;
+mod credits;
+mod diagnosis;
+mod ffi;
+mod link;
+mod multicast;
+mod port;
+mod receives;
+
+pub use self::{
+    channel::Channel,
+    control::ControlQp,
+    ffi::device::{Gid, PortState, names as device_names},
+    link::Link,
+    port::{Port, PortSurvey, Wishes, choose_ports, survey},
+};

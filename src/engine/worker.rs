@@ -1,0 +1,232 @@
+//! The engine thread: it pins itself, makes its own buffers and QPs, and then runs what it is told to.
+
+use std::{
+    fs,
+    net::TcpStream,
+    sync::{Arc, mpsc},
+    time::Duration,
+};
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::{
+    clock::CycleClock,
+    cores,
+    keys::Keys,
+    layout::Layout,
+    loops::{Loops, Run, Turn},
+    memory::{Backing, Memory},
+    meter::{Meter, Outcome},
+    payload,
+    placement::{MappedFile, Placement},
+    plan::{Plan, Side, Verb},
+    ring::EngineEnd,
+    tcp::Tcp,
+    transport::Transport,
+    verbs::{Channel, Link, Port},
+    verify::Verified,
+};
+use crate::{
+    failure::{Failure, Result},
+    text::Text,
+};
+
+/// A greeting on an unreliable path is sent this many times, and awaited this long.
+const GREETINGS: usize = 3;
+const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+
+/// One engine's share of a plan.
+pub struct Assignment {
+    pub plan: Plan,
+    pub side: Side,
+    pub layout: Layout,
+    pub first_qp: usize,
+    pub mtu: u32,
+    pub placement: Placement,
+    pub core: Option<usize>,
+    /// Nothing for TCP.
+    pub port: Option<Port>,
+}
+
+/// Which of the device's fast paths an engine got.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Features {
+    pub inline_limit: u32,
+    pub extended_posts: bool,
+    pub extended_polls: bool,
+    pub thread_domain: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct EngineFacts {
+    pub device: Text,
+    pub port: Option<u8>,
+    /// Nothing where the engine only holds memory for the peer.
+    pub core: Option<usize>,
+    pub shares_core: bool,
+    pub features: Option<Features>,
+}
+
+/// A number that crosses the data path before the test does.
+#[derive(Clone, Copy, Debug)]
+pub enum Greeting {
+    /// To learn whether the peer really is at the address that it gave.
+    Send(u32),
+    Await,
+    /// perftest's UD server learns its client's address from one message on each QP.
+    IntroduceQps,
+}
+
+pub enum Order {
+    Connect(Keys),
+    Aim(Keys, Vec<TcpStream>),
+    Greet(Greeting),
+    Run(Run, EngineEnd),
+}
+
+pub enum Reply {
+    Opened(Keys, EngineFacts),
+    /// An order has been carried out; a greeting that was awaited brings its number.
+    Done(Option<u32>),
+    Sent(u64),
+    Finished(Box<Outcome>, Option<Failure>),
+    Failed(Failure),
+}
+
+pub struct Worker {
+    pub job: Assignment,
+    pub orders: mpsc::Receiver<Order>,
+    pub replies: UnboundedSender<Reply>,
+}
+
+fn thread_cpu_nanos() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+impl Worker {
+    /// Returns when the orders end. Everything that it made is freed by then.
+    pub fn work(self) {
+        if let Err(failure) = self.open_and_serve() {
+            self.reply(Reply::Failed(failure));
+        }
+    }
+
+    fn reply(&self, reply: Reply) {
+        // With nobody listening, the orders end too.
+        let _ = self.replies.send(reply);
+    }
+
+    fn open_and_serve(&self) -> Result<()> {
+        let job = &self.job;
+        let adapter = job
+            .port
+            .as_ref()
+            .map(|port| job.placement.sysfs.join("class/infiniband").join(&*port.endpoint.device).join("device"));
+        let near = adapter.as_ref().map(|adapter| cores::read_list(&adapter.join("local_cpulist"))).unwrap_or_default();
+        let numa_node =
+            adapter.and_then(|adapter| fs::read_to_string(adapter.join("numa_node")).ok()?.trim().parse().ok());
+        let lease = job.plan.works(job.side).then(|| cores::pin(job.core, &near, &job.placement.sysfs)).transpose()?;
+        let memory = Arc::new(self.allocate(numa_node)?);
+        let mut facts = EngineFacts {
+            device: job.port.as_ref().map_or("tcp".into(), |port| port.endpoint.device.clone()),
+            port: job.port.as_ref().and_then(|port| port.endpoint.port),
+            core: lease.as_ref().map(|lease| lease.core),
+            shares_core: lease.as_ref().is_some_and(|lease| lease.shared),
+            features: None,
+        };
+        let Some(port) = &job.port else {
+            self.reply(Reply::Opened(Keys::blank(job.layout.lanes), facts));
+            let Ok(Order::Aim(_, sockets)) = self.orders.recv() else { return Ok(()) };
+            return self.serve(Tcp::new(&job.plan, job.side, job.layout, memory, sockets)?, |_, _| Ok(None));
+        };
+        let mut link = Link::open(job, port, memory)?;
+        facts.features = Some(link.features());
+        let qpns: Vec<u32> = link.keys.lanes.iter().map(|key| key.qpn).collect();
+        self.reply(Reply::Opened(link.keys.clone(), facts));
+        let Ok(Order::Connect(peer)) = self.orders.recv() else { return Ok(()) };
+        let resolved = link.connect(job, &peer)?;
+        self.reply(Reply::Done(None));
+        let Ok(Order::Aim(peer, _)) = self.orders.recv() else { return Ok(()) };
+        self.serve(link.aim(job, &peer, &resolved)?, |channel: &mut Channel, greeting| match greeting {
+            Greeting::Await => channel.receive_word(GREETING_PATIENCE),
+            Greeting::Send(word) => (0..GREETINGS).try_for_each(|_| channel.send_word(0, word, 0)).map(|()| None),
+            Greeting::IntroduceQps => {
+                let padding = job.plan.size.min(4);
+                qpns.iter()
+                    .enumerate()
+                    .try_for_each(|(lane, qpn)| channel.send_word(lane, *qpn, padding))
+                    .map(|()| None)
+            }
+        })
+    }
+
+    fn allocate(&self, numa_node: Option<u32>) -> Result<Memory> {
+        let Assignment { plan, layout, placement, first_qp, .. } = &self.job;
+        let backing = match &placement.mapped_file {
+            Some(file) => {
+                let offset = file.offset.saturating_add((first_qp * layout.lane_len()) as u64);
+                Backing::File(MappedFile { path: file.path.clone(), offset })
+            }
+            None if plan.hugepages => Backing::HugePages,
+            None => Backing::Ordinary,
+        };
+        let memory = Memory::new(layout.len(), &backing, numa_node)?;
+        let (noise, zeros) = (payload::noise(), vec![0; 1 << 16]);
+        let (content, walk) = (placement.payload.as_deref().unwrap_or(&noise), layout.walk(plan.size));
+        for lane in 0..layout.lanes {
+            let (source, target) = (layout.source(lane), layout.target(lane));
+            memory.fill(target.start..source.start + layout.lane_len(), &zeros);
+            // Reads take their bytes from the target. Every message starts with the content's first byte.
+            let area = if plan.test.verb() == Verb::Read { target } else { source };
+            for start in area.clone().step_by(walk.stride) {
+                memory.fill(start..area.end.min(start + walk.stride), content);
+            }
+        }
+        Ok(memory)
+    }
+
+    fn serve<T: Transport>(&self, transport: T, greet: impl Fn(&mut T, Greeting) -> Result<Option<u32>>) -> Result<()> {
+        let job = &self.job;
+        if !job.plan.verify {
+            return self.obey(transport, greet);
+        }
+        let verified = Verified::new(transport, &job.plan, job.layout, job.first_qp, job.plan.posts(job.side.other()));
+        self.obey(verified, |verified, greeting| greet(&mut verified.inner, greeting))
+    }
+
+    fn obey<T: Transport>(
+        &self,
+        mut transport: T,
+        greet: impl Fn(&mut T, Greeting) -> Result<Option<u32>>,
+    ) -> Result<()> {
+        let mut turn = Turn::default();
+        self.reply(Reply::Done(None));
+        while let Ok(order) = self.orders.recv() {
+            match order {
+                Order::Greet(greeting) => self.reply(Reply::Done(greet(&mut transport, greeting)?)),
+                Order::Run(run, ring) => self.run(&mut transport, &mut turn, run, ring),
+                Order::Connect(_) | Order::Aim(..) => break,
+            }
+        }
+        Ok(())
+    }
+
+    fn run(&self, transport: &mut impl Transport, turn: &mut Turn, run: Run, ring: EngineEnd) {
+        let Assignment { plan, side, layout, .. } = &self.job;
+        let mut meter = Meter::new(CycleClock::new(), ring, run.schedule(plan), layout.lanes);
+        let cpu_before = thread_cpu_nanos();
+        let ran = Loops::new(transport, &mut meter, plan, *layout, *side, run)
+            .run(turn, |messages| self.reply(Reply::Sent(messages)));
+        let cpu_ns = thread_cpu_nanos() - cpu_before;
+        let walk = layout.walk(run.size);
+        let words = (0..layout.lanes)
+            .flat_map(|lane| (0..walk.slots).map(move |slot| layout.target(lane).start + walk.offset_of(slot)));
+        let atomic_sum = (plan.test.verb() == Verb::Atomic && plan.posts(side.other()))
+            .then(|| words.map(|word| transport.memory().read_u64(word)).fold(0, u64::wrapping_add));
+        self.reply(Reply::Finished(Box::new(Outcome { cpu_ns, atomic_sum, ..meter.outcome() }), ran.err()));
+    }
+}

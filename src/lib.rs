@@ -1,0 +1,14 @@
+//! rdmascope: a terminal console for RDMA performance. The library exists for the binary; `main` is all that it offers.
+
+mod app;
+mod counters;
+mod engine;
+mod failure;
+mod peer;
+mod report;
+mod text;
+mod timeline;
+mod units;
+mod widgets;
+
+pub use app::main;

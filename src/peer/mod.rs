@@ -1,0 +1,37 @@
+//! The control connection: our own protocol and its server, and perftest's script for a stock server.
+
+mod budget;
+mod client;
+mod control;
+mod data;
+mod greeting;
+mod limits;
+mod perftest;
+mod server;
+mod session;
+mod token;
+mod traffic;
+mod visit;
+mod wire;
+
+pub use self::{
+    budget::Permission,
+    limits::Limits,
+    perftest::Stock,
+    server::{Server, ServerConfig},
+    session::{Session, Target},
+    token::Token,
+    traffic::{Halt, Run},
+};
+
+use crate::failure::{Cause, Failure};
+
+pub const DEFAULT_PORT: u16 = 18515;
+
+fn peer_lost(what: impl std::fmt::Display) -> Failure {
+    Failure::new(
+        Cause::PeerLost,
+        format!("lost the peer: {what}"),
+        "See whether it still runs, and read its own output.",
+    )
+}

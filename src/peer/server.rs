@@ -1,0 +1,158 @@
+//! `serve`: stays up, and runs whatever plan each client sends, within its budget.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
+    sync::Arc,
+    time::Duration,
+};
+
+use rustix::net::sockopt;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+
+use super::{
+    budget::{Budget, MOST_CLIENTS, Permission},
+    control::Control,
+    data::Switchboard,
+    greeting::{self, Greeting},
+    token::{Token, introduce},
+    visit::Visit,
+    wire::Message,
+};
+use crate::{
+    engine::{placement::Placement, plan::Side},
+    failure::{Failure, Result},
+    timeline::event::{Event, Feed, NoticeKind},
+};
+
+pub(super) const HANDSHAKE: Duration = Duration::from_secs(5);
+const MOST_HANDSHAKES: usize = 2048;
+
+#[derive(Clone, Default)]
+pub struct ServerConfig {
+    pub placement: Placement,
+    pub permissions: Vec<Permission>,
+    pub token: Option<Token>,
+}
+
+pub struct Server {
+    listener: TcpListener,
+    shared: Arc<Shared>,
+}
+
+pub(super) struct Shared {
+    pub config: ServerConfig,
+    pub budget: Budget,
+    pub switchboard: Switchboard,
+    clients: Semaphore,
+}
+
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    socket.bind(address)?;
+    socket.listen(4096)
+}
+
+impl Server {
+    /// Without an address it listens on all, of both families where the host has both.
+    pub fn bind(address: Option<IpAddr>, port: u16, config: ServerConfig) -> Result<Self> {
+        let everywhere =
+            if TcpSocket::new_v6().is_ok() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
+        let listener =
+            listen(SocketAddr::new(address.unwrap_or(everywhere), port)).map_err(|error| match error.kind() {
+                io::ErrorKind::AddrInUse => Failure::setup(
+                    format!("port {port} is already in use"),
+                    format!("`ss -ltnp sport = :{port}` shows by whom. Choose another with -p, at both ends."),
+                ),
+                _ => Failure::setup(
+                    format!("cannot listen on port {port}: {error}"),
+                    "Choose a port above 1023 with -p.",
+                ),
+            })?;
+        let (budget, clients) = (Budget::new(config.permissions.clone()), Semaphore::new(MOST_CLIENTS));
+        Ok(Self { listener, shared: Arc::new(Shared { config, budget, switchboard: Switchboard::default(), clients }) })
+    }
+
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        self.listener.local_addr()
+    }
+
+    /// Serves until it is dropped, which also ends its clients' tests.
+    pub async fn serve(self, feed: Feed) {
+        let (handshakes, mut visits) = (Arc::new(Semaphore::new(MOST_HANDSHAKES)), tokio::task::JoinSet::new());
+        for client in 1.. {
+            let Ok((socket, address)) = self.listener.accept().await else {
+                // Out of descriptors, most likely; some will be free soon.
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            while visits.try_join_next().is_some() {}
+            if let Ok(place) = handshakes.clone().try_acquire_owned() {
+                visits.spawn(answer(
+                    self.shared.clone(),
+                    socket,
+                    address.ip().to_canonical(),
+                    place,
+                    feed.for_client(client),
+                ));
+            }
+        }
+    }
+}
+
+async fn answer(shared: Arc<Shared>, mut socket: TcpStream, address: IpAddr, place: OwnedSemaphorePermit, feed: Feed) {
+    let mut first = Greeting::default();
+    let (Ok(Ok(_)), Ok(reached)) = (timeout(HANDSHAKE, socket.read_exact(&mut first)).await, socket.local_addr())
+    else {
+        return;
+    };
+    if first == greeting::DATA {
+        let _ = timeout(HANDSHAKE, shared.switchboard.put_through(socket)).await;
+        return;
+    }
+    if first != greeting::CONTROL {
+        if greeting::perftest_version(&first).is_some() {
+            let advice = "it never says which test it wants. Run `rdmascope run` there, or perftest's own server here";
+            feed.for_client(0)
+                .notice(NoticeKind::Note, format!("Turned away a perftest client at {address}: {advice}."));
+        }
+        return;
+    }
+    let _ = socket.write_all(&greeting::CONTROL).await;
+    let mut control = Control::new(socket, Some);
+    let Ok(introduced) = timeout(HANDSHAKE, introduce(&mut control, Side::Server, shared.config.token.as_ref())).await
+    else {
+        return;
+    };
+    drop(place);
+    let seat = introduced.and_then(|()| {
+        let busy = || {
+            Failure::setup(format!("the server already has {MOST_CLIENTS} clients"), "Try again when one has finished.")
+        };
+        shared.clients.try_acquire().map_err(|_| busy())
+    });
+    feed.notice(NoticeKind::ClientCame, format!("{address} connected"));
+    let mut visit = Visit::new(&shared, control, feed.clone(), address);
+    let served = match &seat {
+        Ok(_) => visit.serve(reached.ip().to_canonical()).await,
+        Err(refusal) => Err(refusal.clone()),
+    };
+    visit.release().await;
+    if let Err(failure) = served {
+        visit.control.send(Message::Failed { failure: failure.clone() });
+        feed.send(Event::Failed(failure));
+    }
+    drop(seat);
+    visit.control.close().await;
+    feed.notice(NoticeKind::ClientLeft, format!("{address} left"));
+    feed.send(Event::Finished);
+}

@@ -1,0 +1,299 @@
+//! A client's connection to either kind of server, told apart by the first 16 bytes.
+
+use std::{
+    io,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    time::Duration,
+};
+
+use clap::ValueEnum;
+use tokio::{net::TcpStream, sync::OwnedSemaphorePermit, task::JoinSet};
+
+use super::{
+    budget::{Budget, Permission},
+    client::Client,
+    control::Control,
+    data, greeting,
+    limits::Limits,
+    perftest::{Line, Stock},
+    server::{Server, ServerConfig},
+    token::{Token, introduce},
+    traffic::Run,
+    wire::{Message, Wanted},
+};
+use crate::{
+    engine::{
+        crew::{Crew, Terms},
+        endpoint::{Site, interface_of, source_toward},
+        layout::CYCLE,
+        loops::PeerKind,
+        placement::Placement,
+        plan::{Carrier, Length, Plan, Side},
+        verbs::Wishes,
+    },
+    failure::{Failure, Result},
+    text::{Text, host_name},
+    timeline::{
+        event::{self, Event, Feed, NoticeKind, Whose},
+        measurement::Measurement,
+        segment::{End, Segment, SweepPoint},
+    },
+};
+
+/// Whom to test against, and how to get there.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Target {
+    /// Nothing runs the other end in this process.
+    pub host: Option<Text>,
+    pub port: u16,
+    pub source: Option<IpAddr>,
+    pub ipv6_control: bool,
+    pub ipv6_gid: bool,
+    pub both_ports: bool,
+    pub peer_devices: Vec<Text>,
+    pub token: Option<Token>,
+    /// `-R` or `-z`: a stock server may be listening on rdma_cm only.
+    pub may_use_rdma_cm: bool,
+    /// A stock server prints our figures in its own unit, unconverted.
+    pub reports_gbits: bool,
+}
+
+enum Far {
+    Ours(Client),
+    Perftest(Stock),
+}
+
+pub struct Session {
+    crew: Option<(Crew, Vec<OwnedSemaphorePermit>)>,
+    far: Far,
+    site: Site,
+    placement: Placement,
+    budget: Budget,
+    pub here: End,
+    pub peer: End,
+    /// The other end, where it runs in this process.
+    own_server: JoinSet<()>,
+}
+
+/// Opening a device can take a while, and must not hold up the heartbeat.
+pub(super) async fn choose_site(carrier: Carrier, placement: &Placement, wishes: Wishes) -> Result<Site> {
+    let placement = placement.clone();
+    blocking(move || Site::choose(carrier, &placement, &wishes)).await
+}
+
+pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(super::peer_lost)?
+}
+
+async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
+    let bare = host.trim_start_matches('[').trim_end_matches(']');
+    let unknown = |why: String| {
+        Failure::setup(
+            format!("cannot resolve {host}: {why}"),
+            "Check the name, or give an address; the port goes with -p.",
+        )
+    };
+    let found = tokio::net::lookup_host((bare, target.port)).await.map_err(|error| unknown(error.to_string()))?;
+    let family = target.source.map(|source| source.is_ipv6()).or(target.ipv6_control.then_some(true));
+    let mut addresses: Vec<SocketAddr> =
+        found.filter(|address| family.is_none_or(|ipv6| address.is_ipv6() == ipv6)).collect();
+    addresses.sort_by_key(SocketAddr::is_ipv6);
+    if addresses.is_empty() {
+        Err(unknown("it has no address of the family that was asked for".into()))
+    } else {
+        Ok(addresses)
+    }
+}
+
+async fn dial(addresses: &[SocketAddr], source: Option<IpAddr>) -> io::Result<TcpStream> {
+    let mut first_error = None;
+    for address in addresses {
+        match data::dial(source, *address).await {
+            Ok(socket) => return Ok(socket),
+            Err(error) => first_error.get_or_insert(error),
+        };
+    }
+    Err(first_error.unwrap_or(io::ErrorKind::NotFound.into()))
+}
+
+fn unreachable(server: SocketAddr, error: &io::Error) -> Failure {
+    match error.kind() {
+        io::ErrorKind::ConnectionRefused => Failure::setup(
+            format!("nobody is listening on {server}"),
+            "Start `rdmascope serve` or the matching perftest server there first, with the same -p.",
+        ),
+        io::ErrorKind::AddrNotAvailable => Failure::setup(
+            format!("cannot connect to {server}: {error}"),
+            "--bind-source-ip must be an address of this host.",
+        ),
+        _ => Failure::setup(
+            format!("cannot connect to {server}: {error}"),
+            "Check the route, and that no firewall blocks this TCP port.",
+        ),
+    }
+}
+
+/// The other end of a test without HOST. A token of the moment keeps other local users out.
+fn start_own_server(placement: &Placement, port: u16, tasks: &mut JoinSet<()>) -> Result<(SocketAddr, Token)> {
+    let token = Token::fresh();
+    // The client's files and cores are its own; a payload is what reads fetch.
+    let placement = Placement { cores: Vec::new(), mapped_file: None, destination_lid: None, ..placement.clone() };
+    let config =
+        ServerConfig { placement, permissions: Permission::value_variants().to_vec(), token: Some(token.clone()) };
+    let server = Server::bind(Some(Ipv4Addr::LOCALHOST.into()), port, config)?;
+    let address = server.address().map_err(super::peer_lost)?;
+    tasks.spawn(server.serve(event::feed().0));
+    Ok((address, token))
+}
+
+impl Session {
+    pub async fn open(target: &Target, plan: &Plan, placement: &Placement, feed: &Feed) -> Result<Self> {
+        let ipv6 = target.ipv6_gid.then_some(true).or(plan.multicast.map(|group| group.to_ipv4_mapped().is_none()));
+        let mut wishes =
+            Wishes { addresses: Vec::new(), ipv6, both_ports: target.both_ports, needs_gid: plan.multicast.is_some() };
+        // What is wrong here is said first, and before a one-shot server is used up.
+        choose_site(plan.transport, placement, wishes.clone()).await?;
+
+        let (mut own_server, mut placement) = (JoinSet::new(), placement.clone());
+        let (addresses, token) = match &target.host {
+            Some(host) => (resolve(host, target).await?, target.token.clone()),
+            None => {
+                let devices = if target.peer_devices.is_empty() { &placement.devices } else { &target.peer_devices };
+                let (address, token) = start_own_server(
+                    &Placement { devices: devices.clone(), ..placement.clone() },
+                    target.port,
+                    &mut own_server,
+                )?;
+                (vec![address], Some(token))
+            }
+        };
+        let mut line = match dial(&addresses, target.source).await {
+            Ok(socket) => Line::Tcp(socket),
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && target.may_use_rdma_cm => {
+                Line::over_rdma_cm(target.source, addresses[0], plan.path, &mut placement).await?
+            }
+            Err(error) => return Err(unreachable(addresses[0], &error)),
+        };
+        let (server, source) =
+            line.addresses().unwrap_or((addresses[0], target.source.or(source_toward(addresses[0].ip()))));
+        wishes.addresses.extend(source);
+        let mut notes = Vec::new();
+        let (far, site, peer) = match (line.exchange(&greeting::CONTROL).await?, line) {
+            (answer, Line::Tcp(socket)) if answer == greeting::CONTROL => {
+                let mut client =
+                    Client { control: Control::new(socket, observer(feed.clone())), source: target.source, server };
+                introduce(&mut client.control, Side::Client, token.as_ref()).await?;
+                let (transport, devices) = (plan.transport, target.peer_devices.clone());
+                let wanted =
+                    Wanted { transport, devices, ipv6, both_ports: wishes.both_ports, needs_gid: wishes.needs_gid };
+                let (peer, their_notes) = client.locate(wanted).await?;
+                notes.extend(their_notes.iter().map(|note| Text::from(format!("At the other end: {note}"))));
+                if let Some(address) =
+                    peer.endpoints.first().and_then(|first| first.address).filter(|_| transport == Carrier::Verbs)
+                {
+                    // The control connection may run over another network than the data.
+                    wishes.addresses.splice(..0, source_toward(address).filter(|_| target.source.is_none()));
+                    wishes.ipv6 = Some(address.is_ipv6());
+                    if plan.rdma_cm && target.host.is_some() && address != server.ip() {
+                        let through = source.and_then(interface_of).unwrap_or("an interface".into());
+                        notes.push(
+                            format!(
+                                "{} is reached through {through}, not an RDMA port, so rdma_cm connects to {address}.",
+                                server.ip()
+                            )
+                            .into(),
+                        );
+                    }
+                }
+                (Far::Ours(client), choose_site(transport, &placement, wishes).await?, peer)
+            }
+            (answer, line) => {
+                Stock::admit(&answer, target, plan)?;
+                wishes.ipv6 = wishes.ipv6.or(Some(false));
+                let site = choose_site(plan.transport, &placement, wishes).await?;
+                let stock = Stock::open(line, &answer, server, target, plan, &site).await?;
+                (Far::Perftest(stock), site, End { host: target.host.clone().unwrap_or_default(), ..End::default() })
+            }
+        };
+        site.notes.iter().chain(&notes).for_each(|note| feed.notice(NoticeKind::Note, note.clone()));
+        let here = End { host: host_name(), endpoints: site.endpoints.clone(), engines: Vec::new() };
+        Ok(Self { crew: None, far, site, placement, budget: Budget::trusting(), here, peer, own_server })
+    }
+
+    pub fn peer_kind(&self) -> PeerKind {
+        if matches!(self.far, Far::Ours(_)) { PeerKind::Ours } else { PeerKind::Perftest }
+    }
+
+    pub fn limits(&self) -> Limits {
+        let agreed_mtu = if let Far::Perftest(stock) = &self.far { Some(stock.terms.mtu) } else { None };
+        Limits::of(self.here.endpoints.iter().chain(&self.peer.endpoints), agreed_mtu)
+    }
+
+    /// Describes a run on the engines that `prepare` made.
+    pub fn segment(&self, index: usize, plan: &Plan, sweep: Option<SweepPoint>) -> Segment {
+        let (here, peer, peer_kind, is_local) =
+            (self.here.clone(), self.peer.clone(), self.peer_kind(), !self.own_server.is_empty());
+        Segment { index, plan: plan.clone(), side: Side::Client, here, peer, peer_kind, is_local, sweep }
+    }
+
+    /// Makes and connects the engines. A stock server is prepared once, for the largest size of all its runs.
+    pub async fn prepare(&mut self, plan: &Plan) -> Result<()> {
+        self.limits().check(plan)?;
+        self.release().await;
+        let terms = match &self.far {
+            Far::Ours(_) => Terms { mtu: plan.mtu.unwrap_or(self.limits().mtu), cycle: CYCLE },
+            Far::Perftest(stock) => stock.terms,
+        };
+        let share = self.budget.grant(plan, Side::Client)?;
+        let (crew, _) =
+            self.crew.insert((Crew::open(plan, Side::Client, &self.site, &self.placement, terms).await?, share));
+        self.here.engines = crew.facts.clone();
+        match &mut self.far {
+            Far::Ours(client) => self.peer = client.prepare(plan, terms.mtu, &self.here, crew).await?,
+            Far::Perftest(stock) => stock.prepare(plan, crew).await?,
+        }
+        Ok(())
+    }
+
+    /// A run that broke still has its figures so far.
+    pub async fn run(&mut self, run: Run, length: Length) -> Result<(Measurement, Option<Failure>)> {
+        let Some((crew, _)) = &mut self.crew else { return Err(Control::out_of_turn()) };
+        match &mut self.far {
+            Far::Ours(client) => client.run(crew, run, length).await,
+            Far::Perftest(stock) => stock.run(crew, run, length).await,
+        }
+    }
+
+    async fn release(&mut self) {
+        if let Some((crew, _share)) = self.crew.take() {
+            crew.dismiss().await;
+        }
+    }
+
+    /// `linger` keeps everything in place for that long first.
+    pub async fn close(mut self, failure: Option<&Failure>, linger: impl Future<Output = ()>) {
+        match (&mut self.far, failure) {
+            (Far::Ours(client), Some(failure)) => client.control.send(Message::Failed { failure: failure.clone() }),
+            (Far::Perftest(stock), None) => {
+                drop(tokio::time::timeout(Duration::from_secs(5), stock.say_goodbye()).await)
+            }
+            _ => {}
+        }
+        linger.await;
+        self.release().await;
+        if let Far::Ours(client) = self.far {
+            client.control.close().await;
+        }
+    }
+}
+
+/// Passes the server's counters and CPU use straight to the feed.
+fn observer(feed: Feed) -> impl Fn(Message) -> Option<Message> {
+    move |message| match message {
+        Message::Observed { observation } => {
+            feed.send(Event::Observed(Whose::Peer, observation));
+            None
+        }
+        other => Some(other),
+    }
+}

@@ -1,0 +1,182 @@
+//! One client's stay at the server: its ports are chosen once, then each plan is prepared and run.
+
+use std::{net::IpAddr, sync::Arc};
+
+use tokio::{
+    sync::{OwnedSemaphorePermit, watch},
+    time::timeout,
+};
+
+use super::{
+    control::Control,
+    server::{HANDSHAKE, ServerConfig, Shared},
+    session::choose_site,
+    traffic::{self, Halt, Run},
+    wire::{Message, Wanted},
+};
+use crate::{
+    counters::sampler::Sampler,
+    engine::{
+        crew::{Crew, Terms},
+        endpoint::Site,
+        keys::{Keys, random_u32},
+        layout::CYCLE,
+        loops::PeerKind,
+        placement::Placement,
+        plan::{Carrier, Plan, Side},
+        verbs::Wishes,
+        worker::Greeting as Nonce,
+    },
+    failure::{Cause, Failure, Result},
+    text::{Text, host_name},
+    timeline::{
+        event::{Event, Feed, Whose},
+        segment::{End, Segment},
+    },
+};
+
+struct Test {
+    crew: Crew,
+    segment: Segment,
+    _share: Vec<OwnedSemaphorePermit>,
+}
+
+pub struct Visit<'a> {
+    shared: &'a Shared,
+    pub control: Control,
+    feed: Feed,
+    address: IpAddr,
+    test: Option<Test>,
+}
+
+impl<'a> Visit<'a> {
+    pub fn new(shared: &'a Shared, control: Control, feed: Feed, address: IpAddr) -> Self {
+        Self { shared, control, feed, address, test: None }
+    }
+
+    pub async fn serve(&mut self, reached: IpAddr) -> Result<()> {
+        let Ok(Message::Locate { wanted }) =
+            timeout(HANDSHAKE, self.control.receive()).await.unwrap_or_else(|_| Err(Control::out_of_turn()))
+        else {
+            return Err(Control::out_of_turn());
+        };
+        let (site, placement) = Self::locate(&self.shared.config, &wanted, reached).await?;
+        let end = End { host: host_name(), endpoints: site.endpoints.clone(), engines: Vec::new() };
+        self.control.send(Message::Located { end: end.clone(), notes: site.notes.clone() });
+        let (feed, outbox) = (self.feed.clone(), self.control.outbox().clone());
+        let _sampler = Sampler::start(&placement.sysfs, end.ports(), move |observation| {
+            outbox.offer(Message::Observed { observation: observation.clone() });
+            feed.send(Event::Observed(Whose::Here, observation));
+        });
+        let mut index = 0;
+        loop {
+            match self.control.receive().await {
+                Ok(Message::Prepare { plan, mtu, end: client, keys }) if plan.transport == wanted.transport => {
+                    self.release().await;
+                    let peer = End { host: format!("{} ({})", client.host, self.address).into(), ..client };
+                    let (here, side, peer_kind) = (end.clone(), Side::Server, PeerKind::Ours);
+                    let segment =
+                        Segment { index, plan: *plan, side, here, peer, peer_kind, is_local: false, sweep: None };
+                    self.prepare(segment, mtu, &keys, &site, &placement).await?;
+                    index += 1;
+                }
+                Ok(Message::Start { length, warm_up }) => {
+                    let Some(Test { crew, segment, .. }) = &mut self.test else { return Err(Control::out_of_turn()) };
+                    let feed = (!warm_up).then(|| self.feed.clone());
+                    let run = Run {
+                        segment: Arc::new(segment.clone()),
+                        feed: feed.clone(),
+                        halt: watch::channel(Halt::No).1,
+                    };
+                    feed.iter().for_each(|feed| feed.send(Event::Began(run.segment.clone())));
+                    crew.start(run.order(length));
+                    self.control.send(Message::Started);
+                    let (measurement, failure) = traffic::follow(&mut self.control, crew, run).await;
+                    feed.iter().for_each(|feed| feed.send(Event::Ended(Arc::new(measurement.clone()))));
+                    failure.map_or(Ok(()), Err)?;
+                }
+                Ok(_) => return Err(Control::out_of_turn()),
+                // Closing between two runs is how a client says goodbye.
+                Err(failure) => return if failure.cause == Cause::PeerLost { Ok(()) } else { Err(failure) },
+            }
+        }
+    }
+
+    async fn locate(config: &ServerConfig, wanted: &Wanted, reached: IpAddr) -> Result<(Site, Placement)> {
+        let mut placement = config.placement.clone();
+        let is_offered = |device: &&Text| placement.devices.is_empty() || placement.devices.contains(device);
+        let refused = match wanted.transport {
+            Carrier::Verbs if placement.devices.iter().any(|device| &**device == "tcp") => Some("RDMA".into()),
+            _ => wanted.devices.iter().find(|device| !is_offered(device)).cloned(),
+        };
+        if let Some(refused) = refused {
+            let offered: Vec<&str> = placement.devices.iter().map(|device| &**device).collect();
+            let message = format!("the server was started with -d {}, and does not offer {refused}", offered.join(","));
+            return Err(Failure::setup(message, "Ask for what it offers, or start it without -d."));
+        }
+        if !wanted.devices.is_empty() {
+            placement.devices = wanted.devices.iter().take(64).cloned().collect();
+        }
+        let wishes = Wishes {
+            addresses: vec![reached],
+            ipv6: wanted.ipv6,
+            both_ports: wanted.both_ports,
+            needs_gid: wanted.needs_gid,
+        };
+        Ok((choose_site(wanted.transport, &placement, wishes).await?, placement))
+    }
+
+    async fn prepare(
+        &mut self,
+        segment: Segment,
+        mtu: u32,
+        peer_keys: &[Keys],
+        site: &Site,
+        placement: &Placement,
+    ) -> Result<()> {
+        let plan = segment.plan.clone();
+        let share = self.shared.budget.grant(&plan, Side::Server)?;
+        let crew =
+            Crew::open(&plan, Side::Server, site, placement, Terms { mtu: mtu.clamp(256, 4096), cycle: CYCLE }).await?;
+        let Test { crew, segment, .. } = self.test.insert(Test { crew, segment, _share: share });
+        segment.here.engines = crew.facts.clone();
+        let expected = self.shared.switchboard.expect(&plan);
+        self.control.send(Message::Prepared {
+            end: segment.here.clone(),
+            keys: crew.keys.clone(),
+            cookie: expected.cookie,
+        });
+        crew.connect(peer_keys).await?;
+        crew.aim(peer_keys, expected.gather().await?).await?;
+        let Message::Ready = self.control.receive().await? else { return Err(Control::out_of_turn()) };
+        if plan.needs_echo() {
+            let nonces: Vec<u32> = peer_keys.iter().map(|_| random_u32()).collect();
+            crew.greet(nonces.iter().copied().map(Nonce::Send).collect()).await?;
+            let Message::Echo { words } = self.control.receive().await? else { return Err(Control::out_of_turn()) };
+            if !words.into_iter().eq(nonces.into_iter().map(Some)) {
+                let hint =
+                    "Likely causes: a firewall drops UDP 4791 (RoCE), or the two GIDs cannot reach each other (-x).";
+                return Err(Failure::new(
+                    Cause::NoResponse,
+                    "nothing came back: a trial message did not reach the client",
+                    hint,
+                ));
+            }
+        }
+        self.control.send(Message::Ready);
+        Ok(())
+    }
+
+    pub async fn release(&mut self) {
+        if let Some(test) = self.test.take() {
+            test.crew.dismiss().await;
+        }
+    }
+}
+
+impl Plan {
+    /// A server sends unreliable traffic only to an address that has shown itself to be the client's.
+    pub(super) fn needs_echo(&self) -> bool {
+        !self.is_reliable() && self.posts(Side::Server) && self.multicast.is_none()
+    }
+}

@@ -1,0 +1,55 @@
+//! Text from users, peers and sysfs, made safe to show.
+
+use std::{fmt, ops::Deref};
+
+use serde::{Deserialize, Serialize};
+
+const MOST_CHARACTERS: usize = 2000;
+
+/// One line with no control characters, so that it can never drive a terminal.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(from = "String")]
+pub struct Text(String);
+
+impl From<&str> for Text {
+    fn from(raw: &str) -> Self {
+        let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        let shown = |c: char| if c.is_control() || reorders(c) { char::REPLACEMENT_CHARACTER } else { c };
+        Self(raw.chars().take(MOST_CHARACTERS).map(shown).collect())
+    }
+}
+
+impl From<String> for Text {
+    fn from(raw: String) -> Self {
+        raw.as_str().into()
+    }
+}
+
+impl Deref for Text {
+    type Target = str;
+
+    fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Display for Text {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&self.0)
+    }
+}
+
+pub fn host_name() -> Text {
+    rustix::system::uname().nodename().to_string_lossy().as_ref().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_do_not_survive_deserialising() {
+        let text: Text = serde_json::from_str(r#""a\u001b[2Jb\nc\u009b""#).unwrap();
+        assert_eq!(&*text, "a\u{fffd}[2Jb\u{fffd}c\u{fffd}");
+    }
+}

@@ -1,0 +1,51 @@
+//! A port of this host, as `devices` and the setup form show it.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use crate::{counters::sysfs::PortId, text::Text, units};
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct GidFacts {
+    pub index: u8,
+    pub address: IpAddr,
+    pub is_roce_v2: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct PortFacts {
+    pub id: PortId,
+    /// libibverbs can open it.
+    pub is_testable: bool,
+    pub state: Text,
+    pub link_layer: Text,
+    pub rate_gbps: Option<f64>,
+    pub mtu: Option<u32>,
+    pub numa_node: Option<u32>,
+    pub lid: Option<u16>,
+    pub usual_gid: Option<GidFacts>,
+    pub gids: Vec<GidFacts>,
+}
+
+impl PortFacts {
+    pub const HEADINGS: [&str; 7] = ["port", "state", "link", "rate", "MTU", "NUMA", "address"];
+
+    pub fn cells(&self) -> [String; 7] {
+        let or_dash = |cell: Option<String>| cell.unwrap_or("-".to_owned());
+        let address = match (self.lid, self.usual_gid) {
+            _ if !self.is_testable => Some("(libibverbs cannot open it)".to_owned()),
+            (Some(lid), _) => Some(format!("LID {lid}")),
+            (None, gid) => gid.map(|gid| gid.address.to_string()),
+        };
+        [
+            self.id.to_string(),
+            self.state.to_string(),
+            self.link_layer.to_string(),
+            or_dash(self.rate_gbps.map(|rate| units::round(&units::bit_rate(rate * 1e9)))),
+            or_dash(self.mtu.map(|mtu| mtu.to_string())),
+            or_dash(self.numa_node.map(|node| node.to_string())),
+            or_dash(address),
+        ]
+    }
+}

@@ -1,0 +1,219 @@
+//! The result of one segment, worked out from the engines' own totals.
+
+use std::sync::Arc;
+
+use super::{event::Reading, segment::Segment};
+use crate::engine::{
+    distribution::Distribution,
+    meter::{Outcome, SAMPLE_NANOS, Tally},
+    plan::{Direction, Side},
+};
+
+/// Messages of one size over some time.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Figures {
+    pub messages: u64,
+    pub size: u32,
+    pub nanos: u64,
+}
+
+impl Figures {
+    pub fn bytes(&self) -> u128 {
+        u128::from(self.messages) * u128::from(self.size)
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.nanos as f64 / 1e9
+    }
+
+    pub fn per_second(&self) -> Option<f64> {
+        (self.nanos > 0).then(|| self.messages as f64 / self.seconds())
+    }
+
+    pub fn bits_per_second(&self) -> Option<f64> {
+        self.per_second().map(|messages| messages * f64::from(self.size) * 8.0)
+    }
+
+    /// Parts run side by side, so their total takes as long as the longest.
+    pub fn beside(self, other: Self) -> Self {
+        Self {
+            messages: self.messages.saturating_add(other.messages),
+            size: other.size,
+            nanos: self.nanos.max(other.nanos),
+        }
+    }
+}
+
+/// A rate over one sample, and when that sample ended.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Extreme {
+    pub per_second: f64,
+    pub elapsed_ns: u64,
+}
+
+/// Follows the readings to find the best and the worst interval.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Extremes {
+    pub peak: Option<Extreme>,
+    pub worst: Option<Extreme>,
+    previous: (u64, u64),
+}
+
+impl Extremes {
+    /// Only whole samples inside `window` count.
+    pub fn add(&mut self, reading: &Reading, window: std::ops::Range<u64>) {
+        let (since, before) = std::mem::replace(&mut self.previous, (reading.elapsed_ns, reading.messages));
+        let nanos = reading.elapsed_ns.saturating_sub(since);
+        if nanos < SAMPLE_NANOS * 3 / 4 || since < window.start || since >= window.end {
+            return;
+        }
+        let per_second = reading.messages.saturating_sub(before) as f64 * 1e9 / nanos as f64;
+        let this = Some(Extreme { per_second, elapsed_ns: reading.elapsed_ns });
+        if self.peak.is_none_or(|peak| per_second > peak.per_second) {
+            self.peak = this;
+        }
+        if self.worst.is_none_or(|worst| per_second < worst.per_second) {
+            self.worst = this;
+        }
+    }
+}
+
+/// The requests that one side posted.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Stream {
+    /// Seen from the client.
+    pub direction: Direction,
+    pub total: Figures,
+    /// Each engine's share, with the messages on each of its QPs.
+    pub engines: Vec<(Figures, Vec<u64>)>,
+    pub sent: Option<u64>,
+    pub received: Option<u64>,
+    pub lost: Option<u64>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Measurement {
+    pub segment: Arc<Segment>,
+    pub total: Figures,
+    pub streams: Vec<Stream>,
+    pub latency: Distribution,
+    pub extremes: Extremes,
+    /// What this side's engines used.
+    pub cpu_ns: u64,
+    pub atomic_sum: Option<u64>,
+    pub probe: Option<Distribution>,
+    pub idle_probe: Option<Distribution>,
+    /// False where the run broke, and these are the figures so far.
+    pub is_complete: bool,
+}
+
+fn sum(values: impl IntoIterator<Item = u64>) -> u64 {
+    values.into_iter().fold(0, u64::saturating_add)
+}
+
+fn stream(segment: &Segment, direction: Direction, senders: &[Outcome], receivers: &[Outcome]) -> Stream {
+    let plan = &segment.plan;
+    let counts_arrivals = plan.has_arrivals() && !plan.test.is_latency() && !receivers.is_empty();
+    let sent =
+        (!senders.is_empty()).then(|| sum(senders.iter().flat_map(|engine| [engine.sent.whole, engine.unanswered])));
+    let received = match counts_arrivals {
+        true => Some(sum(receivers.iter().map(|engine| engine.received.whole))),
+        false => sent.filter(|_| plan.test.is_ping_pong()).map(|_| sum(senders.iter().map(|engine| engine.sent.whole))),
+    };
+    let share = |tally: &Tally, nanos: u64| {
+        (Figures { messages: sum(tally.lanes.iter().copied()), size: plan.size, nanos }, tally.lanes.clone())
+    };
+    let engines: Vec<(Figures, Vec<u64>)> = if counts_arrivals && (!plan.is_reliable() || senders.is_empty()) {
+        // What arrived, over the time that it took to send.
+        let nanos = |index: usize, tally: &Tally| {
+            senders.get(index).map_or(tally.nanos, |sender| sender.sent.nanos.max(tally.nanos))
+        };
+        receivers
+            .iter()
+            .enumerate()
+            .map(|(index, engine)| share(&engine.received, nanos(index, &engine.received)))
+            .collect()
+    } else {
+        senders.iter().map(|engine| share(&engine.sent, engine.sent.nanos)).collect()
+    };
+    let total = engines
+        .iter()
+        .map(|(figures, _)| *figures)
+        .fold(Figures { size: plan.size, ..Figures::default() }, Figures::beside);
+    let lost = if plan.is_reliable() {
+        Some(0)
+    } else {
+        sent.zip(received).map(|(sent, received)| sent.saturating_sub(received))
+    };
+    Stream { direction, total, engines, sent, received, lost }
+}
+
+impl Measurement {
+    /// `peer` is empty where the other side reported nothing.
+    pub fn new(
+        segment: Arc<Segment>,
+        here: &[Outcome],
+        peer: &[Outcome],
+        extremes: Extremes,
+        is_complete: bool,
+    ) -> Self {
+        let (client, server) = if segment.side == Side::Client { (here, peer) } else { (peer, here) };
+        let ways = [(Side::Client, Direction::Out, client, server), (Side::Server, Direction::In, server, client)];
+        let (mut streams, mut latency) = (Vec::new(), Distribution::default());
+        for (_, direction, senders, receivers) in ways.into_iter().filter(|(side, ..)| segment.plan.initiates(*side)) {
+            // Against a silent peer, our end of a ping-pong is timed whichever side began it.
+            let senders = if senders.is_empty() && segment.plan.test.is_ping_pong() { receivers } else { senders };
+            streams.push(stream(&segment, direction, senders, receivers));
+            senders.iter().for_each(|engine| latency.merge(&engine.latency));
+        }
+        Self {
+            total: streams.iter().map(|stream| stream.total).fold(Figures::default(), Figures::beside),
+            streams,
+            latency,
+            extremes,
+            cpu_ns: sum(here.iter().map(|engine| engine.cpu_ns)),
+            atomic_sum: here.iter().chain(peer).filter_map(|engine| engine.atomic_sum).reduce(u64::wrapping_add),
+            probe: None,
+            idle_probe: None,
+            is_complete,
+            segment,
+        }
+    }
+
+    /// Unknown if it is unknown for any stream.
+    fn count(&self, of: impl Fn(&Stream) -> Option<u64>) -> Option<u64> {
+        self.streams.iter().map(of).collect::<Option<Vec<u64>>>().map(sum)
+    }
+
+    pub fn sent(&self) -> Option<u64> {
+        self.count(|stream| stream.sent)
+    }
+
+    pub fn received(&self) -> Option<u64> {
+        self.count(|stream| stream.received)
+    }
+
+    pub fn lost(&self) -> Option<u64> {
+        self.count(|stream| stream.lost)
+    }
+
+    /// The limit holds for each direction.
+    pub fn target_per_second(&self) -> Option<f64> {
+        self.segment.plan.rate.map(|rate| rate.messages_per_second(self.total.size) * self.streams.len() as f64)
+    }
+
+    /// The best and the worst sample. A run shorter than one sample has only its average.
+    pub fn peak_and_worst(&self) -> Option<(Extreme, Extreme)> {
+        let average = Extreme { per_second: self.total.per_second()?, elapsed_ns: self.total.nanos };
+        Some(self.extremes.peak.zip(self.extremes.worst).unwrap_or((average, average)))
+    }
+
+    pub fn bits(&self, messages_per_second: f64) -> f64 {
+        messages_per_second * f64::from(self.total.size) * 8.0
+    }
+
+    pub fn cpu_nanos_per_message(&self) -> Option<f64> {
+        (self.total.messages > 0 && self.cpu_ns > 0 && self.segment.plan.margin_ns == 0)
+            .then(|| self.cpu_ns as f64 / self.total.messages as f64)
+    }
+}

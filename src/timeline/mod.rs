@@ -1,0 +1,233 @@
+//! Everything that has happened, in the form that the console draws. Times are seconds since the program started.
+
+pub mod event;
+pub mod host;
+pub mod inventory;
+pub mod measurement;
+pub mod parts;
+pub mod segment;
+pub mod series;
+pub mod sweep;
+
+use std::{collections::VecDeque, sync::Arc};
+
+use self::{
+    event::{Entry, Event, NoticeKind, Reading, Whose},
+    host::HostHistory,
+    measurement::{Figures, Measurement},
+    segment::Segment,
+    series::{Heat, Series},
+};
+use crate::{
+    engine::{distribution::Distribution, meter::SAMPLE_NANOS, plan::Test},
+    failure::Failure,
+    text::Text,
+};
+
+const MOST_NOTICES: usize = 1000;
+const MOST_RESULTS: usize = 1000;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub enum Status {
+    #[default]
+    Idle,
+    Connecting(Test, Option<Text>),
+    Running,
+    Paused,
+    Done,
+    Failed(Failure),
+}
+
+#[derive(Clone)]
+pub struct Notice {
+    pub at: f64,
+    /// Nothing for a failure.
+    pub kind: Option<NoticeKind>,
+    pub message: Text,
+}
+
+#[derive(Clone)]
+pub struct Record {
+    /// Counts from one.
+    pub run: usize,
+    pub measurement: Arc<Measurement>,
+}
+
+impl Record {
+    pub fn key(&self) -> (usize, usize) {
+        (self.run, self.measurement.segment.index)
+    }
+
+    /// `2.1` is the first segment of the second run.
+    pub fn name(&self) -> String {
+        format!("{}.{}", self.run, self.measurement.segment.index + 1)
+    }
+}
+
+/// The latest segment, running or not.
+#[derive(Clone)]
+pub struct Current {
+    pub segment: Arc<Segment>,
+    pub began: f64,
+    pub total: Figures,
+    /// Messages a second, smoothed over the last few samples; once it has ended, over all of it.
+    pub rate: Option<f64>,
+    pub latency: Distribution,
+    pub probe: Distribution,
+    recent: VecDeque<(u64, u64)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Timeline {
+    pub now: f64,
+    pub status: Status,
+    pub run: usize,
+    /// When the run's first segment began, and when the run ended.
+    pub run_span: (f64, Option<f64>),
+    pub current: Option<Current>,
+    pub throughput: Series,
+    pub message_rate: Series,
+    pub p50: Series,
+    pub p99: Series,
+    pub max: Series,
+    pub heat: Series<Heat>,
+    pub probe_p50: Series,
+    pub idle_probe: Option<Distribution>,
+    pub here: HostHistory,
+    pub peer: HostHistory,
+    pub notices: VecDeque<Notice>,
+    pub results: VecDeque<Record>,
+}
+
+fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, most: usize) {
+    if queue.len() >= most {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}
+
+impl Timeline {
+    pub fn apply(&mut self, entry: &Entry) {
+        let at = entry.at.as_secs_f64();
+        self.now = self.now.max(at);
+        match &entry.event {
+            Event::Connecting(test, host) => {
+                (self.status, self.current, self.idle_probe) = (Status::Connecting(*test, host.clone()), None, None);
+                (self.here.movers, self.peer) = Default::default();
+            }
+            Event::Began(segment) => self.begin(segment, at),
+            Event::Reading(reading) => self.add(reading),
+            Event::Probe { idle: true, latency } => self.idle_probe = Some(latency.clone()),
+            Event::Probe { latency, .. } => {
+                self.current.iter_mut().for_each(|current| current.probe.merge(latency));
+                latency.summary().into_iter().for_each(|summary| self.probe_p50.add(at - 0.11..at, summary.p50 as f64));
+            }
+            Event::Ended(measurement) => {
+                if let Some(current) = &mut self.current {
+                    (current.total, current.rate) = (measurement.total, measurement.total.per_second());
+                    current.latency = measurement.latency.clone();
+                }
+                push_bounded(
+                    &mut self.results,
+                    Record { run: self.run, measurement: measurement.clone() },
+                    MOST_RESULTS,
+                );
+            }
+            Event::Observed(Whose::Here, observation) => self.here.observe(observation, at),
+            Event::Observed(Whose::Peer, observation) => self.peer.observe(observation, at),
+            Event::Notice(kind, message) => {
+                if *kind == NoticeKind::Paused {
+                    self.status = Status::Paused;
+                }
+                push_bounded(
+                    &mut self.notices,
+                    Notice { at, kind: Some(*kind), message: message.clone() },
+                    MOST_NOTICES,
+                );
+            }
+            Event::Failed(failure) => {
+                self.status = Status::Failed(failure.clone());
+                push_bounded(
+                    &mut self.notices,
+                    Notice { at, kind: None, message: failure.message.clone() },
+                    MOST_NOTICES,
+                );
+            }
+            Event::Finished => {
+                self.run_span.1 = Some(at);
+                if !matches!(self.status, Status::Failed(_)) {
+                    self.status = Status::Done;
+                }
+            }
+        }
+    }
+
+    fn begin(&mut self, segment: &Arc<Segment>, at: f64) {
+        if segment.index == 0 {
+            (self.run, self.run_span) = (self.run + 1, (at, None));
+        }
+        self.status = Status::Running;
+        self.current = Some(Current {
+            segment: segment.clone(),
+            began: at,
+            total: Figures { size: segment.plan.size, ..Figures::default() },
+            rate: None,
+            latency: Distribution::default(),
+            probe: Distribution::default(),
+            recent: [(0, 0)].into(),
+        });
+    }
+
+    fn add(&mut self, reading: &Reading) {
+        let Some(current) = &mut self.current else { return };
+        let (since, before) = (current.total.nanos, current.total.messages);
+        let sample = Figures {
+            messages: reading.messages.saturating_sub(before),
+            nanos: reading.elapsed_ns.saturating_sub(since),
+            ..current.total
+        };
+        (current.total.messages, current.total.nanos) = (reading.messages, reading.elapsed_ns.max(since));
+        current.latency.merge(&reading.latency);
+        push_bounded(&mut current.recent, (reading.elapsed_ns, reading.messages), 6);
+        let (then, earlier) = current.recent[0];
+        current.rate = Figures {
+            messages: reading.messages.saturating_sub(earlier),
+            nanos: reading.elapsed_ns.saturating_sub(then),
+            size: 0,
+        }
+        .per_second();
+
+        let span = current.began + since as f64 / 1e9..current.began + current.total.seconds();
+        // The sliver at the end of a run is too short to give a rate.
+        if let Some((bits, messages)) =
+            sample.bits_per_second().zip(sample.per_second()).filter(|_| since == 0 || sample.nanos >= SAMPLE_NANOS / 2)
+        {
+            self.throughput.add(span.clone(), bits);
+            self.message_rate.add(span.clone(), messages);
+        }
+        if let Some(summary) = reading.latency.summary() {
+            for (series, nanos) in
+                [(&mut self.p50, summary.p50), (&mut self.p99, summary.p99), (&mut self.max, summary.max)]
+            {
+                series.add(span.clone(), nanos as f64);
+            }
+            self.heat.add(span, Heat::of(reading.latency.buckets()));
+        }
+    }
+
+    pub fn is_active(&self) -> bool {
+        matches!(self.status, Status::Connecting(..) | Status::Running | Status::Paused)
+    }
+
+    /// The results of each sweep so far, by run.
+    pub fn sweeps(&self) -> Vec<(usize, Vec<&Measurement>)> {
+        let mut sweeps: Vec<(usize, Vec<&Measurement>)> = Vec::new();
+        for record in self.results.iter().filter(|record| record.measurement.segment.sweep.is_some()) {
+            match sweeps.last_mut() {
+                Some((run, points)) if *run == record.run => points.push(&record.measurement),
+                _ => sweeps.push((record.run, vec![&record.measurement])),
+            }
+        }
+        sweeps
+    }
+}

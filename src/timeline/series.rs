@@ -1,0 +1,133 @@
+//! A value over time in bounded memory. Older samples are joined, but keep their minimum and maximum.
+
+use std::{collections::VecDeque, ops::Range};
+
+/// Seconds that one bucket may cover, in each tier. The last tier reaches back ten days.
+const TIER_SECONDS: [f64; 5] = [0.0, 1.0, 8.0, 64.0, 512.0];
+const BUCKETS: usize = 1800;
+
+pub trait Aggregate: Clone {
+    fn absorb(&mut self, other: &Self);
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Spread {
+    pub min: f32,
+    pub mean: f32,
+    pub max: f32,
+    samples: f32,
+}
+
+impl From<f64> for Spread {
+    fn from(value: f64) -> Self {
+        let value = value as f32;
+        Self { min: value, mean: value, max: value, samples: 1.0 }
+    }
+}
+
+impl Aggregate for Spread {
+    fn absorb(&mut self, other: &Self) {
+        (self.min, self.max, self.samples) =
+            (self.min.min(other.min), self.max.max(other.max), self.samples + other.samples);
+        self.mean += (other.mean - self.mean) * other.samples / self.samples;
+    }
+}
+
+pub const BINS_PER_DECADE: f64 = 12.0;
+const BINS: usize = 120;
+
+/// How many latencies fell in each twelfth of a decade, from 10 ns up.
+#[derive(Clone, Debug)]
+pub struct Heat(pub Box<[f32; BINS]>);
+
+impl Heat {
+    pub fn of(buckets: &[(u64, u64)]) -> Self {
+        let mut bins = Box::new([0.0; BINS]);
+        for &(nanos, count) in buckets {
+            bins[((((nanos as f64).log10() - 1.0) * BINS_PER_DECADE) as usize).min(BINS - 1)] += count as f32;
+        }
+        Self(bins)
+    }
+
+    pub fn nanos_at(bin: f64) -> f64 {
+        10f64.powf(1.0 + bin / BINS_PER_DECADE)
+    }
+}
+
+impl Aggregate for Heat {
+    fn absorb(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0.iter()).for_each(|(ours, theirs)| *ours += theirs);
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Series<T = Spread> {
+    tiers: [VecDeque<(Range<f64>, T)>; TIER_SECONDS.len()],
+}
+
+impl<T> Default for Series<T> {
+    fn default() -> Self {
+        Self { tiers: Default::default() }
+    }
+}
+
+impl<T: Aggregate> Series<T> {
+    /// `span` is in seconds, and follows those before it.
+    pub fn add(&mut self, span: Range<f64>, value: impl Into<T>) {
+        let value = value.into();
+        for (tier, seconds) in self.tiers.iter_mut().zip(TIER_SECONDS) {
+            match tier.back_mut() {
+                Some((covered, bucket)) if span.end - covered.start <= seconds => {
+                    covered.end = span.end;
+                    bucket.absorb(&value);
+                }
+                _ => {
+                    if tier.len() == BUCKETS {
+                        tier.pop_front();
+                    }
+                    tier.push_back((span.clone(), value.clone()));
+                }
+            }
+        }
+    }
+
+    /// What lies in each of `count` equal parts of `window`. A part without data stays a gap.
+    pub fn columns(&self, window: Range<f64>, count: usize) -> Vec<Option<T>> {
+        let reaches_back = |tier: &&VecDeque<(Range<f64>, T)>| tier.len() < BUCKETS || tier[0].0.start <= window.start;
+        let tier = self.tiers.iter().find(reaches_back).unwrap_or(&self.tiers[TIER_SECONDS.len() - 1]);
+        let position = |time: f64| (time - window.start) / (window.end - window.start) * count as f64;
+        let mut columns: Vec<Option<T>> = vec![None; count];
+        let first = tier.partition_point(|(span, _)| span.end <= window.start);
+        for (span, value) in tier.range(first..).take_while(|(span, _)| span.start < window.end) {
+            let (from, to) = (position(span.start) as usize, position(span.end).ceil() as usize);
+            for column in columns.iter_mut().take(to.max(from + 1)).skip(from) {
+                match column {
+                    Some(bucket) => bucket.absorb(value),
+                    None => *column = Some(value.clone()),
+                }
+            }
+        }
+        columns
+    }
+
+    pub fn over(&self, window: Range<f64>) -> Option<T> {
+        self.columns(window, 1).pop().flatten()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dip_of_one_sample_shows_a_day_later_and_a_gap_stays_a_gap() {
+        let mut series: Series = Series::default();
+        for tenth in (0..864_000).filter(|tenth| !(400_000..500_000).contains(tenth)) {
+            series.add(f64::from(tenth) / 10.0..f64::from(tenth + 1) / 10.0, if tenth == 1234 { 3.0 } else { 100.0 });
+        }
+        let columns = series.columns(0.0..86_400.0, 100);
+        assert_eq!(columns[0].map(|column| (column.min, column.max)), Some((3.0, 100.0)));
+        assert_eq!((columns[52], columns[99].map(|column| column.min)), (None, Some(100.0)));
+        assert!(series.tiers.iter().all(|tier| tier.len() <= BUCKETS));
+    }
+}

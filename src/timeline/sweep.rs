@@ -1,0 +1,48 @@
+//! A sweep's curve, with its best point and its knee.
+
+use super::{measurement::Measurement, segment::Axis};
+use crate::units;
+
+pub struct Curve {
+    pub axis: Axis,
+    pub is_latency: bool,
+    /// The axis's value, and bits a second or the median in nanoseconds.
+    pub points: Vec<(u32, f64)>,
+    pub best: (u32, f64),
+    /// The first point within 10% of the best throughput, or the last before latency has doubled.
+    pub knee: (u32, f64),
+}
+
+impl Curve {
+    pub fn of<'a>(measurements: impl IntoIterator<Item = &'a Measurement>) -> Option<Self> {
+        let mut measurements = measurements.into_iter().peekable();
+        let first = &measurements.peek()?.segment;
+        let (axis, is_latency) = (first.sweep?.axis, first.plan.test.is_latency());
+        let point = |measurement: &Measurement| {
+            let value = if is_latency {
+                measurement.latency.summary()?.p50 as f64
+            } else {
+                measurement.total.bits_per_second()?
+            };
+            Some((axis.of(&measurement.segment.plan), value))
+        };
+        let points: Vec<(u32, f64)> = measurements.filter_map(point).collect();
+        let (best, knee) = if is_latency {
+            let best = *points.iter().min_by(|a, b| a.1.total_cmp(&b.1))?;
+            (best, *points.iter().rfind(|point| point.1 <= best.1 * 2.0)?)
+        } else {
+            let best = *points.iter().max_by(|a, b| a.1.total_cmp(&b.1))?;
+            (best, *points.iter().find(|point| point.1 >= best.1 * 0.9)?)
+        };
+        Some(Self { axis, is_latency, points, best, knee })
+    }
+
+    pub fn show(&self) -> fn(f64) -> String {
+        if self.is_latency { units::latency } else { units::bit_rate }
+    }
+
+    pub fn verdict(&self) -> String {
+        let place = |value: u32| format!("{} {}", self.axis.name(), self.axis.label(value));
+        format!("best {} at {}, knee at {}", self.show()(self.best.1), place(self.best.0), place(self.knee.0))
+    }
+}

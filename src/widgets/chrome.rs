@@ -1,0 +1,122 @@
+//! What surrounds the panels: the title, the tabs, the latest notice or failure, and the key hints.
+
+use std::time::Duration;
+
+use ratatui::{
+    buffer::Buffer,
+    layout::{Margin, Rect},
+    text::{Line, Span},
+    widgets::{Paragraph, Widget, Wrap},
+};
+
+use super::{events::notice_line, parts::fitting, scale::span_label, screen::Screen, theme::Theme, view::Scene};
+use crate::{failure::Failure, timeline::Status, units};
+
+pub fn brand(theme: Theme) -> Span<'static> {
+    Span::styled(" rdmascope ", theme.selected().bold())
+}
+
+/// `right` is drawn whole; `left` gives up its last groups first.
+fn spread<'a>(left: Vec<Vec<Span<'a>>>, right: Vec<Span<'a>>, area: Rect, buffer: &mut Buffer) {
+    let right = Line::from(right).right_aligned();
+    let left = Line::from(fitting(left, usize::from(area.width).saturating_sub(right.width())));
+    right.render(area, buffer);
+    left.render(area, buffer);
+}
+
+pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
+    let (theme, timeline) = (scene.theme, scene.timeline);
+    let mut left = vec![vec![brand(theme)]];
+    match (&timeline.status, &timeline.current) {
+        (Status::Connecting(test, host), _) => {
+            left.push(vec![Span::styled(format!(" {test}  {}", host.as_deref().unwrap_or("")), theme.strong())])
+        }
+        (_, Some(current)) => {
+            let (segment, cores) =
+                (&current.segment, current.segment.here.cores().map(|core| core.to_string()).collect::<Vec<_>>());
+            left.push(vec![Span::styled(format!(" {}", segment.plan.test), theme.strong())]);
+            left.push(vec![Span::raw(format!(" {}", segment.plan.shape()))]);
+            left.push(vec![Span::styled(format!("  {}", segment.route()), theme.muted())]);
+            left.extend(
+                (!cores.is_empty()).then(|| vec![Span::styled(format!("  core {}", cores.join(",")), theme.muted())]),
+            );
+        }
+        _ => {}
+    }
+    let (state, style) = match timeline.status {
+        Status::Idle if scene.clients.is_some() => ("SERVING", theme.accent()),
+        Status::Idle => ("IDLE", theme.muted()),
+        Status::Connecting(..) => ("CONNECTING", theme.warning()),
+        Status::Running => ("● RUNNING", theme.good()),
+        Status::Paused => ("PAUSED", theme.warning()),
+        Status::Done => ("DONE", theme.accent()),
+        Status::Failed(_) => ("FAILED", theme.alarm()),
+    };
+    let seconds = timeline.run_span.1.unwrap_or(timeline.now) - timeline.run_span.0;
+    let clock =
+        timeline.current.as_ref().map(|_| units::clock(Duration::try_from_secs_f64(seconds).unwrap_or_default()) + " ");
+    spread(
+        left,
+        vec![Span::styled(format!(" {state} "), style.bold()), Span::raw(clock.unwrap_or_default())],
+        area,
+        buffer,
+    );
+}
+
+fn tab_label(screen: Screen) -> String {
+    format!(" {} {screen:?}", screen as usize + 1)
+}
+
+/// The tab that is drawn at this column.
+pub fn tab_at(column: u16) -> Option<Screen> {
+    let mut end = 0;
+    Screen::ALL.into_iter().find(|screen| {
+        end += tab_label(*screen).len() + 1;
+        usize::from(column) < end
+    })
+}
+
+pub fn tabs(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
+    let (theme, view) = (scene.theme, scene.view);
+    let tab = |screen: Screen| {
+        let style = if screen == view.screen { theme.accent().bold().underlined() } else { theme.muted() };
+        vec![Span::raw(" "), Span::styled(tab_label(screen).split_off(1), style), Span::raw(" ")]
+    };
+    let place = match view.cursor {
+        Some(cursor) => format!("-{}s", units::figure(scene.timeline.now - cursor)),
+        None => span_label(view.span()),
+    };
+    let badge = Span::styled(if view.is_frozen { "FROZEN" } else { "" }, theme.warning().reversed());
+    spread(Screen::ALL.map(tab).into(), vec![badge, Span::styled(format!(" {place} "), theme.muted())], area, buffer);
+}
+
+pub fn failure_text(failure: &Failure, theme: Theme) -> Paragraph<'_> {
+    let lines =
+        vec![Line::styled(format!("! {}", failure.message), theme.alarm()), Line::raw(format!("→ {}", failure.hint))];
+    Paragraph::new(lines).wrap(Wrap { trim: true })
+}
+
+/// Rows that `failure_text` needs, with some slack for wrapping at words.
+pub fn failure_height(failure: &Failure, width: u16) -> u16 {
+    let rows = |text: &str| (text.chars().count() + 2).div_ceil(usize::from(width).saturating_sub(8).max(1));
+    (rows(&failure.message) + rows(&failure.hint)).min(8) as u16
+}
+
+pub fn notice(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
+    match (&scene.timeline.status, scene.timeline.notices.back()) {
+        (Status::Failed(failure), _) => {
+            failure_text(failure, scene.theme).render(area.inner(Margin::new(1, 0)), buffer)
+        }
+        (_, Some(notice)) => notice_line(notice, scene.theme).render(area, buffer),
+        _ => {}
+    }
+}
+
+/// The last two hints, which are the ways to help and out, always show.
+pub fn hints(hints: &[(&str, &str)], theme: Theme, area: Rect, buffer: &mut Buffer) {
+    let hint = |(key, action): &(&str, &str)| {
+        vec![Span::styled(format!(" {key}"), theme.accent().bold()), Span::styled(format!(" {action} "), theme.muted())]
+    };
+    let (some, always) = hints.split_at(hints.len().saturating_sub(2));
+    spread(some.iter().map(hint).collect(), always.iter().flat_map(hint).collect(), area, buffer);
+}

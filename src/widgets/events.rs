@@ -1,0 +1,79 @@
+//! The log of notices, and a server's list of clients.
+
+use std::time::Duration;
+
+use ratatui::{
+    style::Style,
+    text::{Line, Span},
+};
+
+use super::{
+    parts::{Frame, fit, placeholder, write_lines},
+    theme::Theme,
+    view::{ClientRow, Scene},
+};
+use crate::{
+    timeline::{Notice, Status, event::NoticeKind},
+    units,
+};
+
+pub fn notice_line(notice: &Notice, theme: Theme) -> Line<'_> {
+    let (glyph, style) = match notice.kind {
+        None => ('!', theme.alarm()),
+        Some(NoticeKind::PlanChanged | NoticeKind::Paused | NoticeKind::Resumed) => ('▾', theme.warning()),
+        Some(_) => ('•', theme.accent()),
+    };
+    let time = units::clock(Duration::try_from_secs_f64(notice.at).unwrap_or_default());
+    Line::from(vec![
+        Span::styled(format!(" {glyph} "), style),
+        Span::styled(format!("{time}  "), theme.muted()),
+        Span::raw(&*notice.message),
+    ])
+}
+
+pub fn log(scene: &Scene<'_>, frame: Frame<'_>) {
+    let (notices, (inside, buffer)) = (&scene.timeline.notices, frame.open("Events", &[], &[]));
+    if notices.is_empty() {
+        return placeholder(buffer, inside, "None yet", scene.theme);
+    }
+    let skipped = notices.len().saturating_sub(usize::from(inside.height) + scene.view.row);
+    write_lines(buffer, inside, notices.iter().skip(skipped).map(|notice| notice_line(notice, scene.theme)));
+}
+
+pub fn clients(scene: &Scene<'_>, frame: Frame<'_>) {
+    let (theme, clients) = (scene.theme, scene.clients.unwrap_or_default());
+    let connected = clients.iter().filter(|client| client.timeline.run_span.1.is_none()).count();
+    let (inside, buffer) = frame.open("Clients", &[(format!("{connected} connected"), theme.muted())], &[]);
+    if clients.is_empty() {
+        return placeholder(buffer, inside, "Nobody yet", theme);
+    }
+    let width = usize::from(inside.width).saturating_sub(28);
+    let line = |ClientRow { number, timeline, is_shown }: &ClientRow<'_>| {
+        let current = timeline.current.as_ref();
+        let who = current
+            .map(|current| current.segment.peer.host.clone())
+            .or(timeline.notices.front().map(|notice| notice.message.clone()));
+        let test = current.map(|current| format!("{} {}", current.segment.plan.test, current.segment.plan.shape()));
+        let bits = units::or_dash(
+            current.and_then(|current| Some(current.rate? * f64::from(current.total.size) * 8.0)),
+            units::bit_rate,
+        );
+        let state = match timeline.status {
+            Status::Running => "running",
+            Status::Done => "left",
+            Status::Failed(_) => "failed",
+            _ => "joining",
+        };
+        let text = format!(
+            " {number:>4}  {}{}{bits:>11}  {state:<8}",
+            fit(&who.unwrap_or_default(), width / 2),
+            fit(&test.unwrap_or_default(), width - width / 2)
+        );
+        Line::styled(text, if *is_shown { theme.selected() } else { Style::new() })
+    };
+    let skipped = clients
+        .iter()
+        .position(|client| client.is_shown)
+        .map_or(0, |shown| (shown + 1).saturating_sub(inside.height.into()));
+    write_lines(buffer, inside, clients.iter().skip(skipped).map(line));
+}

@@ -1,0 +1,21 @@
+//! The console's panels. Each draws borrowed data into a rectangle, and does no I/O.
+
+mod chrome;
+mod counters;
+mod cpu;
+mod events;
+pub mod form;
+mod heat_map;
+pub mod help;
+mod histogram;
+mod parts;
+mod plot;
+mod runs;
+mod scale;
+pub mod screen;
+mod sweep;
+pub mod theme;
+mod time_charts;
+pub mod view;
+
+pub use self::chrome::tab_at;

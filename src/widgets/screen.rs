@@ -1,0 +1,184 @@
+//! Which panels each screen has, and where.
+
+use ratatui::{
+    buffer::Buffer,
+    layout::{
+        Constraint::{self, Fill, Length},
+        Layout, Margin, Rect,
+    },
+    widgets::{Paragraph, Widget, Wrap},
+};
+
+use super::{
+    chrome, counters, cpu, events, heat_map, histogram, parts::Frame, plot, runs, sweep, time_charts, view::Scene,
+};
+use crate::timeline::Status;
+
+const SMALLEST: (u16, u16) = (40, 10);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Screen {
+    Live,
+    Latency,
+    Counters,
+    Host,
+    Sweep,
+    Events,
+    Runs,
+}
+
+impl Screen {
+    pub const ALL: [Self; 7] =
+        [Self::Live, Self::Latency, Self::Counters, Self::Host, Self::Sweep, Self::Events, Self::Runs];
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Panel {
+    Clients,
+    Throughput,
+    MessageRate,
+    LatencyOverTime,
+    HeatMap,
+    CpuOverTime,
+    Histogram,
+    Percentiles,
+    Counters,
+    Cpu,
+    Cores,
+    Engines,
+    SweepChart,
+    SweepTable,
+    Events,
+    Runs,
+    Comparison,
+    Shares,
+}
+
+impl Panel {
+    fn draw(self, scene: &Scene<'_>, frame: Frame<'_>) {
+        let draw = match self {
+            Self::Clients => events::clients,
+            Self::Throughput => time_charts::throughput,
+            Self::MessageRate => time_charts::message_rate,
+            Self::LatencyOverTime => time_charts::latency,
+            Self::HeatMap => heat_map::draw,
+            Self::CpuOverTime => time_charts::cpu,
+            Self::Histogram => histogram::histogram,
+            Self::Percentiles => histogram::percentiles,
+            Self::Counters => counters::draw,
+            Self::Cpu => cpu::summary,
+            Self::Cores => cpu::cores,
+            Self::Engines => cpu::cost,
+            Self::SweepChart => sweep::chart,
+            Self::SweepTable => sweep::table,
+            Self::Events => events::log,
+            Self::Runs => runs::list,
+            Self::Comparison => runs::comparison,
+            Self::Shares => runs::shares,
+        };
+        draw(scene, frame);
+    }
+
+    /// Where the time axis lies, if the panel in this area has one.
+    pub fn time_area(self, area: Rect) -> Option<Rect> {
+        let has_time = matches!(
+            self,
+            Self::Throughput | Self::MessageRate | Self::LatencyOverTime | Self::HeatMap | Self::CpuOverTime
+        );
+        has_time.then(|| plot::data_area(area.inner(Margin::new(1, 1)), plot::GUTTER))
+    }
+}
+
+/// A band across the screen: its height, a panel, and perhaps a second one of some width to its right.
+type Band = (Constraint, Panel, Option<(Panel, u16)>);
+
+fn bands(scene: &Scene<'_>, body: Rect) -> Vec<Band> {
+    use Panel::*;
+    let side = (body.width * 2 / 5 + 3).min(62);
+    let (is_tall, is_short) = (body.height >= 30, body.height < 13);
+    let (first, second) =
+        if scene.is_latency_test() { (LatencyOverTime, MessageRate) } else { (Throughput, MessageRate) };
+    let cores = scene.timeline.here.cpu.as_ref().map_or(0, |reading| reading.cores.len().min(999) as u16);
+    let mut bands = match scene.view.screen {
+        Screen::Live if is_tall => vec![
+            (Fill(6), first, Some((Histogram, side))),
+            (Fill(4), if scene.is_latency_test() { HeatMap } else { second }, Some((Percentiles, side))),
+            (Length((body.height / 4).min(14)), Counters, Some((Cpu, side))),
+        ],
+        Screen::Live => vec![(Fill(3), first, Some((Histogram, side))), (Fill(2), Counters, Some((Cpu, side)))],
+        Screen::Latency if is_tall => {
+            vec![
+                (Fill(1), Histogram, Some((Percentiles, body.width / 2))),
+                (Fill(1), HeatMap, None),
+                (Fill(1), LatencyOverTime, None),
+            ]
+        }
+        Screen::Latency => {
+            vec![(Fill(1), Histogram, Some((Percentiles, body.width * 11 / 20))), (Fill(1), HeatMap, None)]
+        }
+        Screen::Counters => vec![(Fill(2), Counters, None), (Fill(1), first, None)],
+        Screen::Host => vec![
+            (Length((cores + 3).clamp(4, (body.height * 3 / 5).max(4))), Cores, None),
+            (Fill(1), CpuOverTime, Some((Engines, 33))),
+        ],
+        Screen::Sweep => vec![(Fill(1), SweepChart, Some((SweepTable, if body.width >= 130 { 49 } else { 25 })))],
+        Screen::Events => vec![(Fill(1), Events, None)],
+        Screen::Runs => {
+            vec![(Fill(4), Runs, None), (Fill(5), Comparison, Some((Shares, body.width.saturating_sub(48))))]
+        }
+    };
+    bands.truncate(if is_short { 1 } else { bands.len() });
+    if let Some(clients) = scene.clients.filter(|_| scene.view.screen == Screen::Live) {
+        bands
+            .insert(0, (Length(clients.len().clamp(1, usize::from(body.height / 8).max(1)) as u16 + 2), Clients, None));
+    }
+    bands
+}
+
+/// The title, the tabs, the body, the notice and the hints.
+fn regions(scene: &Scene<'_>, area: Rect) -> [Rect; 5] {
+    let notice = match &scene.timeline.status {
+        Status::Failed(failure) => chrome::failure_height(failure, area.width),
+        _ => 1,
+    };
+    Layout::vertical([Length(1), Length(1), Fill(1), Length(notice), Length(1)]).areas(area)
+}
+
+/// The panels on screen, in the order in which the focus visits them.
+pub fn panels(scene: &Scene<'_>, area: Rect) -> Vec<(Panel, Rect)> {
+    let body = regions(scene, area)[2];
+    if let Some(panel) = scene.view.focus.filter(|_| scene.view.is_expanded) {
+        return vec![(panel, body)];
+    }
+    let bands = bands(scene, body);
+    let rows = Layout::vertical(bands.iter().map(|(height, ..)| *height)).split(body);
+    let place = |((_, left, right), row): (Band, &Rect)| match right.filter(|_| body.width >= 70) {
+        Some((right, width)) => {
+            [left, right].into_iter().zip(Layout::horizontal([Fill(1), Length(width)]).areas::<2>(*row)).collect()
+        }
+        None => vec![(left, *row)],
+    };
+    bands.into_iter().zip(rows.iter()).flat_map(place).collect()
+}
+
+/// Says what size is needed, if the area is smaller.
+pub fn is_too_small(area: Rect, buffer: &mut Buffer) -> bool {
+    let is_too_small = area.width < SMALLEST.0 || area.height < SMALLEST.1;
+    if is_too_small {
+        Paragraph::new(format!("Needs {}×{}. q quits.", SMALLEST.0, SMALLEST.1))
+            .wrap(Wrap { trim: true })
+            .render(area, buffer);
+    }
+    is_too_small
+}
+
+pub fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
+    let [title, tabs, _, notice, hints] = regions(scene, area);
+    chrome::title(scene, title, buffer);
+    chrome::tabs(scene, tabs, buffer);
+    for (panel, area) in panels(scene, area) {
+        panel.draw(scene, Frame { area, theme: scene.theme, is_focused: scene.view.focus == Some(panel), buffer });
+    }
+    chrome::notice(scene, notice, buffer);
+    chrome::hints(scene.hints, scene.theme, hints, buffer);
+}

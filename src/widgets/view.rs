@@ -1,0 +1,128 @@
+//! What the user has chosen to look at.
+
+use std::ops::Range;
+
+use super::{
+    screen::{Panel, Screen},
+    theme::Theme,
+};
+use crate::timeline::{
+    Timeline,
+    series::{Series, Spread},
+};
+
+const SPANS: [f64; 13] =
+    [5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0, 10_800.0, 21_600.0, 43_200.0, 86_400.0, 604_800.0];
+const USUAL_ZOOM: usize = 2;
+/// The cursor crosses the window in this many steps.
+const CURSOR_STEPS: f64 = 100.0;
+
+#[derive(Clone)]
+pub struct View {
+    pub theme: Theme,
+    pub screen: Screen,
+    pub focus: Option<Panel>,
+    pub is_expanded: bool,
+    pub is_frozen: bool,
+    zoom: usize,
+    /// The window's right edge, where it does not follow the present.
+    end: Option<f64>,
+    pub cursor: Option<f64>,
+    /// Rows scrolled past in a list; on the Runs screen, results back from the latest.
+    pub row: usize,
+    /// The run and segment that others are compared with.
+    pub baseline: Option<(usize, usize)>,
+    pub overlays_sweeps: bool,
+}
+
+impl View {
+    pub fn new(theme: Theme) -> Self {
+        let (screen, zoom) = (Screen::Live, USUAL_ZOOM);
+        Self {
+            theme,
+            screen,
+            focus: None,
+            is_expanded: false,
+            is_frozen: false,
+            zoom,
+            end: None,
+            cursor: None,
+            row: 0,
+            baseline: None,
+            overlays_sweeps: true,
+        }
+    }
+
+    pub fn show(&mut self, screen: Screen) {
+        (self.screen, self.focus, self.is_expanded, self.row) = (screen, None, false, 0);
+    }
+
+    pub fn span(&self) -> f64 {
+        SPANS[self.zoom]
+    }
+
+    pub fn window(&self, now: f64) -> Range<f64> {
+        let end = self.end.unwrap_or(now);
+        end - self.span()..end
+    }
+
+    /// Positive steps zoom out; nothing resets. The cursor, if there is one, stays in the middle.
+    pub fn zoom(&mut self, steps: Option<isize>, now: f64) {
+        self.zoom = steps.map_or(USUAL_ZOOM, |steps| self.zoom.saturating_add_signed(steps).min(SPANS.len() - 1));
+        self.end = self.cursor.map(|cursor| (cursor + self.span() / 2.0).min(now));
+    }
+
+    /// The window pans when the cursor reaches its edge.
+    pub fn place_cursor(&mut self, time: f64, now: f64) {
+        let time = time.min(now).max(0.0);
+        self.end = Some(self.window(now).end.clamp(time, time + self.span()));
+        self.cursor = Some(time);
+    }
+
+    pub fn step_cursor(&mut self, steps: f64, now: f64) {
+        self.place_cursor(self.cursor.unwrap_or(now) + steps * self.span() / CURSOR_STEPS, now);
+    }
+
+    pub fn thaw(&mut self) {
+        (self.is_frozen, self.cursor, self.end) = (false, None, None);
+    }
+}
+
+/// One of a server's clients.
+pub struct ClientRow<'a> {
+    pub number: u64,
+    pub timeline: &'a Timeline,
+    pub is_shown: bool,
+}
+
+/// All that a frame is drawn from.
+pub struct Scene<'a> {
+    pub timeline: &'a Timeline,
+    pub view: &'a View,
+    pub theme: Theme,
+    /// Nothing, unless this is a server's console.
+    pub clients: Option<&'a [ClientRow<'a>]>,
+    /// Keys and what they do, most useful first.
+    pub hints: &'a [(&'a str, &'a str)],
+}
+
+impl Scene<'_> {
+    pub fn window(&self) -> Range<f64> {
+        self.view.window(self.timeline.now)
+    }
+
+    /// The stretch of time under the cursor.
+    pub fn cursor_span(&self) -> Option<Range<f64>> {
+        let reach = self.view.span() / CURSOR_STEPS / 2.0;
+        self.view.cursor.map(|cursor| cursor - reach..cursor + reach)
+    }
+
+    /// The series under the cursor or, without one, in the last second.
+    pub fn read(&self, series: &Series) -> Option<Spread> {
+        series.over(self.cursor_span().unwrap_or(self.timeline.now - 0.7..self.timeline.now + 0.1))
+    }
+
+    pub fn is_latency_test(&self) -> bool {
+        self.timeline.current.as_ref().is_some_and(|current| current.segment.plan.test.is_latency())
+    }
+}
