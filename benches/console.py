@@ -25,6 +25,7 @@ ANSWERS = {b"\x1b[6n": b"\x1b[1;1R", b"\x1b[c": b"\x1b[?62c"}
 
 class Terminal:
     def __init__(self, command: Sequence[str]) -> None:
+        self.opened = time.monotonic()
         self.master, slave = os.openpty()
         fcntl.ioctl(slave, termios.TIOCSWINSZ, struct.pack("4H", LINES, COLUMNS, 0, 0))
         environment = {**os.environ, "TERM": "xterm-256color", "COLORTERM": "truecolor", "LC_ALL": "C.UTF-8"}
@@ -48,6 +49,14 @@ class Terminal:
             for question, answer in ANSWERS.items():
                 if question in chunk:
                     self.press(answer)
+
+    def wait_for(self, text: str) -> None:
+        """Returns as soon as new output holds the text."""
+        start, deadline = len(self.shown), time.monotonic() + PATIENCE_S
+        while text.encode() not in self.shown[start:]:
+            if not self.is_open or time.monotonic() > deadline:
+                raise Failed(f"the console never showed {text!r}")
+            self.drain(0.001)
 
     def press(self, keys: bytes) -> None:
         with suppress(OSError):
@@ -108,3 +117,27 @@ def measure(command: Sequence[str], seconds: float) -> tuple[float, float]:
     if not rate:
         raise Failed(f"the console left no summary:\n{terminal.scrollback()[-1000:]}")
     return float(rate[1].replace(",", "")), share
+
+
+def first_frame_ms(command: Sequence[str]) -> float:
+    """From starting the program to the last word of its first frame."""
+    terminal = Terminal(command)
+    try:
+        terminal.wait_for("quit")
+        return (time.monotonic() - terminal.opened) * 1e3
+    finally:
+        terminal.close()
+
+
+def change_ms(command: Sequence[str], key: bytes, title: str) -> float:
+    """From a key to the title of the new segment, which is drawn once both ends run the new plan."""
+    terminal = Terminal(command)
+    try:
+        terminal.wait_for("RUNNING")
+        terminal.drain(0.5)
+        pressed = time.monotonic()
+        terminal.press(key)
+        terminal.wait_for(title)
+        return (time.monotonic() - pressed) * 1e3
+    finally:
+        terminal.close()

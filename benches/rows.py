@@ -143,6 +143,22 @@ def drawing(rig: Rig, rounds: int) -> list[Figure]:
     ]
 
 
+def response(rig: Rig, rounds: int) -> list[Figure]:
+    # Each change alters the length of the title, which moves the route; nothing else draws its arrow again.
+    run = rig.our_command("write-bw -s 512K -t 512 --rate-limit 1", WIRE)
+    keys = {"size": b"]", "depth": b"D", "rate limit": b"<"}
+    first, *changes = alternate(
+        rounds,
+        partial(console.first_frame_ms, run),
+        *(partial(console.change_ms, run, key, "→") for key in keys.values()),
+    )
+    return [
+        at_most(1, "First frame", "ms", first, "the goal", 150),
+        *(at_most(1, f"From a key to a new {name}", "ms", ms, "the goal", 200) for name, ms in zip(keys, changes)),
+        at_most(1, "A frame at 200x60, a day of history", "ms", rig.measured_inside("measure_a_frame")[0], "the goal", 5),
+    ]
+
+
 def tcp(rig: Rig, rounds: int) -> list[Figure]:
     command = [rig.binary, *"run write-bw -d tcp -D 1 --json".split()]
     ours, iperf3 = alternate(rounds, lambda: last_result(output(command))["gbps"], lambda: iperf3_gbps(1))
@@ -224,6 +240,7 @@ ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
     "stall": stall,
     "memory": memory,
     "console": drawing,
+    "response": response,
     "tcp": tcp,
     "threads": threads,
     "qps": qps,

@@ -43,6 +43,7 @@ packages_for() {
     apt:test) echo perftest iproute2 nftables ;;
     dnf:test) echo perftest iproute nftables ;;
     *:bench) echo perftest iperf3 python3 time util-linux ;;
+    apt:capture) echo tmux python3-pil python3-pyte fonts-dejavu-core ;;
     apt:lab) if host_suits_lab; then echo qemu-system-x86 busybox-static cpio kmod xz-utils iproute2; fi ;;
     esac
 }
@@ -54,7 +55,7 @@ is_installed() {
     esac
 }
 
-# Installs what is missing for these purposes: build, test, bench, lab.
+# Installs what is missing for these purposes: build, test, bench, capture, lab.
 install_packages() {
     local manager purpose package missing=()
     if has apt-get; then

@@ -85,6 +85,8 @@ impl Course {
                 (_, _, None) => {}
                 (Steer::TogglePause, ..) => {
                     self.is_paused = !self.is_paused;
+                    // Even a pause that is over before the messages in flight have landed ends the segment.
+                    self.next.get_or_insert_with(|| current.clone());
                     let kind = if self.is_paused { NoticeKind::Paused } else { NoticeKind::Resumed };
                     return self.feed.notice(kind, kind.name());
                 }
@@ -226,12 +228,12 @@ impl Conductor {
                 break;
             }
             let mut used_ns = 0;
-            if self.course.next.is_none() && !self.course.is_paused {
+            if self.course.next.is_none() {
                 let segment = Arc::new(session.segment(index, &plan, sweep));
                 used_ns = self.measure(session, segment, probe.as_ref()).await?;
                 index += 1;
             }
-            let goes_on = self.course.is_paused || self.course.next.is_some();
+            let goes_on = self.course.next.is_some();
             while self.course.is_paused && !self.course.is_stopped {
                 self.course.change(&plan).await;
             }
@@ -287,7 +289,7 @@ impl Conductor {
         let mut running = pin!(session.run(Run { segment, feed, halt: halted }, length));
         let mut give_up_at = None;
         loop {
-            if self.course.is_stopped || self.course.is_paused || self.course.next.is_some() {
+            if self.course.is_stopped || self.course.next.is_some() {
                 halt.send_if_modified(|halt| *halt == Halt::No && std::mem::replace(halt, Halt::Drain) == Halt::No);
                 give_up_at = give_up_at.or(self.course.is_stopped.then(|| Instant::now() + STOP_PATIENCE));
             }

@@ -209,13 +209,19 @@ impl Settings {
                 "duration",
                 request.report_period.map_or(seconds(plan.length.nanos().unwrap_or(0)), |period| period.as_secs()),
             ),
-            ("margin", seconds(plan.margin_ns)),
             ("latency-gap", plan.gap_ns / 1000),
             ("wait-destroy", request.linger.as_secs()),
             ("mmap-offset", request.placement.mapped_file.as_ref().map_or(0, |file| file.offset)),
         ];
         for (name, number) in numbers {
             plain.0.entry(name).and_modify(|value| *value = number.to_string());
+        }
+        // Where its defaults are not ours.
+        if plan.length.nanos().is_some() {
+            plain.set("margin", &seconds(plan.margin_ns).to_string());
+        }
+        if plan.rate.is_some() {
+            plain.set("burst-size", &plan.burst.unwrap_or(plan.post_list).to_string());
         }
         let keeps_hyphens = ["use-srq", "force-link", "mmap-offset", "ipv6-addr", "report-both", "report-per-port"];
         let flags =
@@ -263,7 +269,7 @@ mod tests {
 
     #[test]
     fn perftest_gets_its_own_spellings_or_the_reason_why_not() {
-        let expected = "ib_send_bw -s 1048576 -D 120 --use-srq --mr_per_qp node7";
+        let expected = "ib_send_bw -s 1048576 -D 120 -f 0 --use-srq --mr_per_qp node7";
         assert_eq!(perftest("send-bw node7 -s 1MiB -D 2m --use-srq --mr-per-qp").unwrap(), expected);
         assert_eq!(perftest("read-lat --sweep size").unwrap(), "ib_read_lat -a localhost");
         assert_eq!(perftest("write-bw --verify").unwrap_err(), "--verify");

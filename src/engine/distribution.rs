@@ -1,7 +1,5 @@
 //! Latency samples in constant memory: recorded into hdrhistogram, then kept and sent in a sparse form.
 
-use std::collections::BTreeMap;
-
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
@@ -52,12 +50,13 @@ impl Recorder {
     }
 
     #[inline(always)]
-    pub fn record(&mut self, nanos: u64) {
-        self.histogram.saturating_record(nanos);
+    pub fn record(&mut self, nanos: u64, samples: u64) {
+        self.histogram.saturating_record_n(nanos, samples);
         self.min = self.min.min(nanos);
         self.max = self.max.max(nanos);
-        self.sum += u128::from(nanos);
-        self.sum_of_squares = self.sum_of_squares.wrapping_add(u128::from(nanos) * u128::from(nanos));
+        let sum = u128::from(nanos) * u128::from(samples);
+        self.sum += sum;
+        self.sum_of_squares = self.sum_of_squares.wrapping_add(sum.wrapping_mul(nanos.into()));
     }
 
     fn clear(&mut self) {
@@ -120,12 +119,13 @@ impl Distribution {
         ours.max = ours.max.max(theirs.max);
         ours.sum += theirs.sum;
         ours.sum_of_squares += theirs.sum_of_squares;
-        let mut counts: BTreeMap<u64, u64> = self.buckets.drain(..).collect();
-        for &(nanos, count) in &other.buckets {
-            let total = counts.entry(nanos).or_default();
-            *total = total.saturating_add(count);
-        }
-        self.buckets.extend(counts);
+        // The standard sort merges two ascending runs in one pass.
+        self.buckets.extend(&other.buckets);
+        self.buckets.sort_by_key(|(nanos, _)| *nanos);
+        self.buckets.dedup_by(|next, kept| {
+            kept.1 = kept.1.saturating_add(if next.0 == kept.0 { next.1 } else { 0 });
+            next.0 == kept.0
+        });
     }
 
     /// The smallest sample that `share` of all samples do not exceed.
@@ -161,7 +161,17 @@ impl Distribution {
 impl FromIterator<u64> for Distribution {
     fn from_iter<I: IntoIterator<Item = u64>>(samples: I) -> Self {
         let mut recorder = Recorder::fine();
-        samples.into_iter().for_each(|nanos| recorder.record(nanos));
+        samples.into_iter().for_each(|nanos| recorder.record(nanos, 1));
+        recorder.take()
+    }
+}
+
+#[cfg(test)]
+impl Distribution {
+    /// As an engine publishes an interval.
+    pub fn coarsened(&self) -> Self {
+        let mut recorder = Recorder::coarse();
+        self.buckets.iter().for_each(|(nanos, count)| recorder.record(*nanos, *count));
         recorder.take()
     }
 }

@@ -160,10 +160,10 @@ impl<C: Clock> Meter<C> {
     }
 
     #[inline(always)]
-    pub fn record(&mut self, nanos: u64) {
-        self.interval.record(nanos);
+    pub fn record(&mut self, nanos: u64, samples: u64) {
+        self.interval.record(nanos, samples);
         if self.counting {
-            self.whole.record(nanos);
+            self.whole.record(nanos, samples);
         }
     }
 

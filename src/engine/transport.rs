@@ -44,7 +44,7 @@ pub trait Transport {
 
     fn memory(&self) -> &Memory;
 
-    /// How many more messages the peer can take on this lane.
+    /// How many more messages the peer can take on this lane; the maximum where there are no credits.
     fn credit(&self, _lane: usize) -> u32 {
         u32::MAX
     }

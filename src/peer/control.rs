@@ -136,7 +136,11 @@ impl Control {
     /// Sends what is queued, then waits a moment for the peer to close, so that no reset overtakes our last words.
     pub async fn close(mut self) {
         let _ = self.outbox.0.try_send(None);
-        let _ = timeout(Duration::from_secs(1), async { while self.next().await.is_ok() {} }).await;
+        let parting = async {
+            let _ = (&mut self.writer).await;
+            while self.next().await.is_ok() {}
+        };
+        let _ = timeout(Duration::from_secs(1), parting).await;
     }
 }
 

@@ -3,7 +3,10 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
@@ -50,6 +53,7 @@ pub(super) struct Shared {
     pub budget: Budget,
     pub switchboard: Switchboard,
     clients: Semaphore,
+    visitors: AtomicU64,
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -79,7 +83,8 @@ impl Server {
                 ),
             })?;
         let (budget, clients) = (Budget::new(config.permissions.clone()), Semaphore::new(MOST_CLIENTS));
-        Ok(Self { listener, shared: Arc::new(Shared { config, budget, switchboard: Switchboard::default(), clients }) })
+        let (switchboard, visitors) = Default::default();
+        Ok(Self { listener, shared: Arc::new(Shared { config, budget, switchboard, clients, visitors }) })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -89,7 +94,7 @@ impl Server {
     /// Serves until it is dropped, which also ends its clients' tests.
     pub async fn serve(self, feed: Feed) {
         let (handshakes, mut visits) = (Arc::new(Semaphore::new(MOST_HANDSHAKES)), tokio::task::JoinSet::new());
-        for client in 1.. {
+        loop {
             let Ok((socket, address)) = self.listener.accept().await else {
                 // Out of descriptors, most likely; some will be free soon.
                 tokio::time::sleep(Duration::from_millis(100)).await;
@@ -97,13 +102,7 @@ impl Server {
             };
             while visits.try_join_next().is_some() {}
             if let Ok(place) = handshakes.clone().try_acquire_owned() {
-                visits.spawn(answer(
-                    self.shared.clone(),
-                    socket,
-                    address.ip().to_canonical(),
-                    place,
-                    feed.for_client(client),
-                ));
+                visits.spawn(answer(self.shared.clone(), socket, address.ip().to_canonical(), place, feed.clone()));
             }
         }
     }
@@ -122,8 +121,7 @@ async fn answer(shared: Arc<Shared>, mut socket: TcpStream, address: IpAddr, pla
     if first != greeting::CONTROL {
         if greeting::perftest_version(&first).is_some() {
             let advice = "it never says which test it wants. Run `rdmascope run` there, or perftest's own server here";
-            feed.for_client(0)
-                .notice(NoticeKind::Note, format!("Turned away a perftest client at {address}: {advice}."));
+            feed.notice(NoticeKind::Note, format!("Turned away a perftest client at {address}: {advice}."));
         }
         return;
     }
@@ -140,6 +138,7 @@ async fn answer(shared: Arc<Shared>, mut socket: TcpStream, address: IpAddr, pla
         };
         shared.clients.try_acquire().map_err(|_| busy())
     });
+    let feed = feed.for_client(shared.visitors.fetch_add(1, Ordering::Relaxed) + 1);
     feed.notice(NoticeKind::ClientCame, format!("{address} connected"));
     let mut visit = Visit::new(&shared, control, feed.clone(), address);
     let served = match &seat {

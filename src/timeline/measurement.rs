@@ -205,7 +205,10 @@ impl Measurement {
     /// The best and the worst sample. A run shorter than one sample has only its average.
     pub fn peak_and_worst(&self) -> Option<(Extreme, Extreme)> {
         let average = Extreme { per_second: self.total.per_second()?, elapsed_ns: self.total.nanos };
-        Some(self.extremes.peak.zip(self.extremes.worst).unwrap_or((average, average)))
+        // The part of a sample at either end of the run may have been the best, or the worst.
+        let peak = self.extremes.peak.filter(|peak| peak.per_second >= average.per_second);
+        let worst = self.extremes.worst.filter(|worst| worst.per_second <= average.per_second);
+        Some((peak.unwrap_or(average), worst.unwrap_or(average)))
     }
 
     pub fn bits(&self, messages_per_second: f64) -> f64 {

@@ -8,6 +8,8 @@ pub mod parts;
 pub mod segment;
 pub mod series;
 pub mod sweep;
+#[cfg(test)]
+pub mod synthetic;
 
 use std::{collections::VecDeque, sync::Arc};
 

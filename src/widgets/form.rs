@@ -89,7 +89,9 @@ fn options(scene: &FormScene<'_>, frame: Frame<'_>) {
     let theme = frame.theme;
     let (inside, buffer) =
         frame.open("Test", &[], &[("option", format!("{} of {}", scene.selected + 1, scene.rows.len()))]);
-    let label_width = usize::from(inside.width / 2).min(24);
+    let in_view = lines_in_view(scene, inside.height);
+    let longest = in_view.iter().map(|(_, index)| scene.rows[*index].label.len() + 1).max().unwrap_or(1);
+    let label_width = if inside.width >= 60 { 25 } else { longest };
     let room = usize::from(inside.width).saturating_sub(label_width + 6);
     let line = |(is_heading, index): (bool, usize)| {
         let (row, is_selected) = (&scene.rows[index], index == scene.selected);
@@ -112,7 +114,7 @@ fn options(scene: &FormScene<'_>, frame: Frame<'_>) {
             Span::styled(close, theme.accent()),
         ])
     };
-    write_lines(buffer, inside, lines_in_view(scene, inside.height).into_iter().map(line));
+    write_lines(buffer, inside, in_view.into_iter().map(line));
 }
 
 fn ports(scene: &FormScene<'_>, frame: Frame<'_>) {

@@ -118,8 +118,14 @@ impl Plot {
         }
     }
 
-    /// A vertical rule behind whatever is drawn after it.
+    /// A vertical rule. Where it crosses data, it only lends its colour.
     pub fn rule(&self, x: f64, glyph: &str, style: Style, buffer: &mut Buffer) {
-        self.area.rows().for_each(|row| write(buffer, self.area, self.column(x), row.y, glyph, style));
+        for row in self.area.rows() {
+            let cell = &mut buffer[(self.column(x), row.y)];
+            if cell.symbol() == " " || (style.fg.is_none() && cell.symbol() != glyph) {
+                cell.set_symbol(glyph);
+            }
+            cell.set_style(style);
+        }
     }
 }

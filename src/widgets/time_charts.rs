@@ -38,7 +38,9 @@ pub fn mark(scene: &Scene<'_>, plot: &Plot, buffer: &mut Buffer) {
         write(buffer, plot.area, plot.column(notice.at), plot.area.y, &format!("▾{label} "), style);
     }
     if let Some(cursor) = scene.view.cursor {
-        plot.rule(cursor, "│", theme.strong(), buffer);
+        for row in plot.area.rows() {
+            write(buffer, plot.area, plot.column(cursor), row.y, "│", theme.strong());
+        }
     }
 }
 

@@ -1084,7 +1084,8 @@ static struct attachment **find_attachment(const struct ibv_qp *qp, const union 
 int ibv_attach_mcast(struct ibv_qp *qp, const union ibv_gid *mgid, uint16_t mlid)
 {
 	LOCK();
-	if (qp->qp_type != IBV_QPT_UD || mgid->raw[0] != 0xff || (!settings.ethernet && (mlid < FIRST_MLID || mlid == 0xffff)))
+	int is_group = mgid->raw[0] == 0xff || (mgid->raw[11] == 0xff && mgid->raw[12] >> 4 == 0xe);
+	if (qp->qp_type != IBV_QPT_UD || !is_group || (!settings.ethernet && (mlid < FIRST_MLID || mlid == 0xffff)))
 		return EINVAL;
 	struct attachment **link = find_attachment(qp, mgid, mlid);
 	if (!*link) {

@@ -20,7 +20,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
         let mut pacer = self.pacer(now);
         loop {
             let allowance = pacer.as_mut().map_or(u64::MAX, |pacer| pacer.allowance(now));
-            let posted = window.fill(self.transport, &self.meter.clock, allowance)?;
+            let posted = window.fill(self.transport, &self.meter.clock, now, allowance)?;
             let mut due = u64::MAX;
             if let Some(pacer) = &mut pacer {
                 pacer.spend(posted);
@@ -29,10 +29,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             self.completions.clear();
             self.transport.poll_completions(&mut self.completions)?;
             now = self.meter.clock.now();
-            for &ticket in &self.completions {
-                self.meter.record(now.saturating_sub(window.complete(ticket)));
-                self.meter.completed(ticket.lane.into(), ticket.messages.into(), now);
-            }
+            self.count_completions(&mut window, now);
             let arrived = receives && self.take_arrivals()?;
 
             if window.is_done() && (pacer.is_none() || self.meter.has_used_up(due, now)) {
@@ -50,9 +47,27 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                     // No event announces a credit, nor the moment at which a burst is complete.
                     let look_again = if window.has_room() && (starved || due <= now) { now + 50_000 } else { u64::MAX };
                     self.idle(now, if due > now { due.min(look_again) } else { look_again })?;
+                    now = self.meter.clock.now();
                 }
                 _ => {}
             }
+        }
+    }
+
+    /// Requests that were posted together and completed together are recorded in one step.
+    #[inline(always)]
+    fn count_completions(&mut self, window: &mut Window, now: u64) {
+        let (mut posted, mut alike) = (0, 0);
+        for &ticket in &self.completions {
+            let stamp = window.complete(ticket);
+            if stamp != posted && alike > 0 {
+                self.meter.record(now.saturating_sub(posted), std::mem::take(&mut alike));
+            }
+            (posted, alike) = (stamp, alike + 1);
+            self.meter.completed(ticket.lane.into(), ticket.messages.into(), now);
+        }
+        if alike > 0 {
+            self.meter.record(now.saturating_sub(posted), alike);
         }
     }
 
@@ -73,8 +88,13 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
         let (counts, works) = (self.plan.has_arrivals(), self.plan.works(self.side));
         let silent_peer = self.run.peer == PeerKind::Perftest;
         let planned = self.run.length.messages().map_or(u64::MAX, |each| each.saturating_mul(self.layout.lanes as u64));
+        let reports_credits = self.transport.credit(0) != u32::MAX;
         let mut told_at = u64::MAX;
         while !self.meter.aborted() {
+            if reports_credits {
+                self.completions.clear();
+                self.transport.poll_completions(&mut self.completions)?;
+            }
             let arrived = works && self.take_arrivals()?;
             let now = self.meter.clock.now();
             self.meter.attend(now, silent_peer)?;

@@ -18,6 +18,8 @@ const TICKET: Ticket = Ticket { lane: 0, messages: 1, stamp: 0 };
 const LOST_AFTER_NANOS: u64 = SECOND / 4;
 /// The end of a wait is spun, since a sleep may overshoot by about this much.
 const WAKING_NANOS: u64 = 200_000;
+/// perftest calibrates its clock after the last handshake, and answers nothing until then.
+const PERFTEST_CALIBRATION_NANOS: u64 = SECOND / 4;
 
 /// How a side learns that the peer's message has come.
 #[derive(Clone, Copy)]
@@ -40,7 +42,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             let posted = self.post_one()?;
             let Some(completed) = self.await_completion()? else { break };
             now = completed;
-            self.meter.record(now.saturating_sub(posted.min(due)));
+            self.meter.record(now.saturating_sub(posted.min(due)), 1);
             self.meter.completed(0, 1, now);
         }
         self.use_up(pacer)
@@ -56,6 +58,9 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                 target: self.layout.target(0).start + last,
             },
         };
+        if self.run.peer == PeerKind::Perftest {
+            self.meter.clock.sleep(PERFTEST_CALIBRATION_NANOS);
+        }
         // In perftest's write test, the side that would otherwise answer speaks first.
         let swapped = self.run.peer == PeerKind::Perftest && self.plan.test.verb() == Verb::Write;
         if self.plan.initiates(self.side) != swapped { self.lead(signal, byte) } else { self.follow(signal, byte) }
@@ -73,7 +78,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             self.transport.replenish()?;
             let answer = self.await_message(signal, |seen| seen == *byte, posted.saturating_add(limit), true)?;
             if let Some((answered, _)) = answer {
-                self.meter.record(posted.saturating_sub(due) + (answered.saturating_sub(posted) >> 1));
+                self.meter.record(posted.saturating_sub(due) + (answered.saturating_sub(posted) >> 1), 1);
                 self.meter.completed(0, 1, answered);
             } else if self.meter.phase() != Phase::Over {
                 self.meter.unanswered();
@@ -101,7 +106,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             let posted = self.post_one()?;
             self.transport.replenish()?;
             if let Some(previous) = previous_post.replace(posted).filter(|_| alone) {
-                self.meter.record(arrived.saturating_sub(previous) >> 1);
+                self.meter.record(arrived.saturating_sub(previous) >> 1, 1);
             }
             self.meter.completed(0, 1, arrived);
             if self.await_completion()?.is_none() || (alone && self.meter.phase() != Phase::Running) {

@@ -73,8 +73,15 @@ impl Window {
     }
 
     /// Gives each ready lane one turn, and returns how many messages were posted: at most `allowance`.
+    /// The requests of one turn share their time of posting, since reading the clock costs as much as several posts.
     #[inline(always)]
-    pub fn fill(&mut self, transport: &mut impl Transport, clock: &impl Clock, allowance: u64) -> Result<u64> {
+    pub fn fill(
+        &mut self,
+        transport: &mut impl Transport,
+        clock: &impl Clock,
+        mut now: u64,
+        allowance: u64,
+    ) -> Result<u64> {
         let mut posted = 0;
         for _ in 0..self.ready.len() {
             let index = self.ready[0];
@@ -84,7 +91,10 @@ impl Window {
             }
             let room = (self.depth - lane.in_flight).min(transport.credit(index.into()));
             let burst = self.whole_lists(u64::from(room).min(allowance - posted), lane.unposted);
-            self.post(transport, clock, index, &mut lane, burst)?;
+            if posted > 0 {
+                now = clock.now();
+            }
+            self.post(transport, now, index, &mut lane, burst)?;
             posted += u64::from(burst);
             lane.is_ready = self.can_post(&lane);
             self.lanes[usize::from(index)] = lane;
@@ -118,7 +128,7 @@ impl Window {
     fn post(
         &mut self,
         transport: &mut impl Transport,
-        clock: &impl Clock,
+        now: u64,
         index: u16,
         lane: &mut Lane,
         burst: u32,
@@ -133,13 +143,12 @@ impl Window {
             // Unsignalled requests hold their slots, so they must never leave less room than the next list needs.
             let would_stick = left == 0 && (lane.unposted == 0 || self.depth - lane.unsignalled < self.list);
             let signalled = lane.unsignalled == self.moderation || would_stick;
-            if group > u32::from(signalled) {
-                transport.post(index.into(), group - u32::from(signalled), None)?;
-            }
             if signalled {
-                let ticket = Ticket { lane: index, messages: lane.unsignalled as u16, stamp: self.stamp(clock.now()) };
+                let ticket = Ticket { lane: index, messages: lane.unsignalled as u16, stamp: self.stamp(now) };
                 lane.unsignalled = 0;
-                transport.post(index.into(), 1, Some(ticket))?;
+                transport.post(index.into(), group, Some(ticket))?;
+            } else {
+                transport.post(index.into(), group, None)?;
             }
         }
         transport.flush(index.into())

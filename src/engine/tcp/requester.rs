@@ -13,6 +13,9 @@ use crate::engine::{
 
 /// System calls in one turn, so that one lane cannot starve the others.
 const CALLS_PER_TURN: usize = 16;
+/// Messages of this size measure the path and not the call, so those that wait share calls of about this many bytes.
+const BULK: u32 = 16 << 10;
+const BULK_CALL: u32 = 512 << 10;
 
 pub struct Requester {
     pub socket: TcpStream,
@@ -35,7 +38,7 @@ impl Requester {
             source,
             fetches: plan.test.fetches(),
             acknowledged: !plan.test.is_ping_pong(),
-            list: plan.post_list as usize,
+            list: plan.post_list.max(if plan.size >= BULK { BULK_CALL / plan.size } else { 1 }) as usize,
             unsent: 0,
             posted: 0,
             answered: 0,

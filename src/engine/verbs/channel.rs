@@ -63,7 +63,6 @@ pub struct Channel {
     pub(super) layout: Layout,
     pub(super) shape: Shape,
     pub(super) inline_limit: u32,
-    pub(super) only_receives: bool,
     pub(super) place: String,
 }
 
@@ -160,10 +159,6 @@ impl Transport for Channel {
 
     #[inline(always)]
     fn poll_arrivals(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
-        if self.only_receives && self.credits.is_some() {
-            // Only our reports can be in the send queue, so the vector stays empty.
-            self.poll_completions(&mut Vec::new())?;
-        }
         let Some(receives) = &mut self.receives else { return Ok(()) };
         let polled = self.receive_queues.poll::<true>(|completion| arrivals.extend(receives.take(completion)));
         if let Some(credits) = &mut self.credits {

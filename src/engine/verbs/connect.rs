@@ -169,7 +169,6 @@ impl Link {
             layout,
             shape,
             inline_limit: self.inline_limit,
-            only_receives: !plan.posts(job.side),
         })
     }
 }

@@ -75,6 +75,8 @@ pub struct Sender {
     /// A chain of `shape.list` requests, each with its piece. Neither vector ever grows.
     requests: Vec<ibv_send_wr>,
     pieces: Vec<ibv_sge>,
+    /// The length of a list that can be posted as it stands; zero where there is none.
+    whole_list: u32,
     /// How much of the current list is ready, and which of its requests are signalled.
     filled: usize,
     signalled: Vec<usize>,
@@ -118,7 +120,21 @@ impl Sender {
         // SAFETY: the QP is live.
         let extended = if qp.is_extended { unsafe { ibv_qp_to_qp_ex(qp.qp.raw()) } } else { ptr::null_mut() };
         let signalled = Vec::with_capacity(shape.list);
-        Self { qp, extended, source, target, shape, flags, offset: 0, requests, pieces, filled: 0, signalled }
+        let whole_list = if qp.is_extended || shape.lists_walk || shape.list == 1 { 0 } else { shape.list as u32 };
+        Self {
+            qp,
+            extended,
+            source,
+            target,
+            shape,
+            flags,
+            offset: 0,
+            requests,
+            pieces,
+            whole_list,
+            filled: 0,
+            signalled,
+        }
     }
 
     pub fn reshaped(&self, shape: Shape) -> Self {
@@ -128,9 +144,26 @@ impl Sender {
     /// Posts `messages`. With an `id`, the last one is signalled.
     #[inline(always)]
     pub fn post(&mut self, messages: u32, id: Option<u64>) -> io::Result<()> {
-        let unsignalled = messages - u32::from(id.is_some());
-        self.post_alike(unsignalled, 0, 0)?;
-        id.map_or(Ok(()), |id| self.post_alike(1, id, SIGNALLED))
+        let Some(id) = id else { return self.post_alike(messages, 0, 0) };
+        if messages == self.whole_list && self.filled == 0 {
+            return self.post_whole_list(id);
+        }
+        self.post_alike(messages - 1, 0, 0)?;
+        self.post_alike(1, id, SIGNALLED)
+    }
+
+    /// The usual list: prebuilt, with its last request signalled.
+    #[inline(always)]
+    fn post_whole_list(&mut self, id: u64) -> io::Result<()> {
+        let first = self.requests.as_mut_ptr();
+        // SAFETY: the QP is live, and the chain has `shape.list` requests.
+        unsafe {
+            let last = first.add(self.shape.list - 1);
+            ((*last).wr_id, (*last).send_flags) = (id, self.flags | SIGNALLED);
+            let posted = ibv_post_send(self.qp.qp.raw(), first, &mut ptr::null_mut());
+            (*last).send_flags = self.flags;
+            status(posted)
+        }
     }
 
     #[inline(always)]

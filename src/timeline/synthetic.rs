@@ -1,0 +1,178 @@
+//! A made-up run, for the tests of what draws, records and reports one.
+
+use std::{
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
+
+use super::{
+    event::{Entry, Event, NoticeKind, Reading, Whose},
+    measurement::{Extremes, Measurement},
+    segment::{Axis, End, Segment, SweepPoint},
+};
+use crate::{
+    counters::{
+        cpu::{Classes, Core, CpuReading},
+        port::{Counter, PortReading, Status},
+        sampler::Observation,
+        sysfs::PortId,
+    },
+    engine::{
+        distribution::Distribution,
+        endpoint::Endpoint,
+        loops::PeerKind,
+        meter::{Outcome, SAMPLE_NANOS, Tally},
+        payload::scramble,
+        plan::{Plan, Side},
+        worker::{EngineFacts, Features},
+    },
+};
+
+pub fn end(host: &str) -> End {
+    let endpoint = Endpoint {
+        device: "demo0".into(),
+        port: Some(1),
+        kind: "RoCE v2".into(),
+        mtu: Some(4096),
+        ..Endpoint::default()
+    };
+    let features = Some(Features { extended_posts: true, extended_polls: true, ..Features::default() });
+    let engine = EngineFacts { device: "demo0".into(), port: Some(1), core: Some(3), shares_core: false, features };
+    End { host: host.into(), endpoints: vec![endpoint], engines: vec![engine] }
+}
+
+pub fn segment(index: usize, plan: Plan, sweep: Option<SweepPoint>) -> Arc<Segment> {
+    let (here, peer) = (end("here"), end("there"));
+    Arc::new(Segment { index, plan, side: Side::Client, here, peer, peer_kind: PeerKind::Ours, is_local: false, sweep })
+}
+
+/// Half a second of a port, in which each of these counters rose by so much.
+pub fn port(rises: &[(&str, u64)]) -> PortReading {
+    let counter = |(name, rise): &(&str, u64)| {
+        ((*name).into(), Counter { value: Some(rise.saturating_mul(1000)), delta: Some(*rise), status: Status::Ok })
+    };
+    PortReading {
+        id: PortId { device: "demo0".into(), port: Some(1) },
+        state: Some("active".into()),
+        rate_gbps: Some(100.0),
+        seconds: 0.5,
+        counters: rises.iter().map(counter).collect(),
+    }
+}
+
+fn cpu() -> CpuReading {
+    let core = |number: usize| {
+        let classes = Classes {
+            user: if number == 3 { 1.0 } else { 0.1 },
+            softirq: if number == 0 { 0.2 } else { 0.0 },
+            ..Classes::default()
+        };
+        let (megahertz, governor) = (Some(3000), Some("performance".into()));
+        Core {
+            number,
+            busy: classes.user + classes.softirq,
+            classes,
+            interrupts_per_second: Some(250.0),
+            megahertz,
+            governor,
+        }
+    };
+    CpuReading { busy: 0.375, cores: (0..4).map(core).collect(), engines: Some(1.0) }
+}
+
+/// Plays a run into a sink, on a clock of its own.
+pub struct Player<Sink: FnMut(Entry)> {
+    pub sink: Sink,
+    pub at: Duration,
+    pub client: u64,
+    latencies: Vec<Distribution>,
+}
+
+impl<Sink: FnMut(Entry)> Player<Sink> {
+    pub fn new(sink: Sink) -> Self {
+        let sample = |seed: u64| {
+            40_000 + scramble(seed) % 8000 + scramble(!seed) % 8000 + 30_000_000 / (1 + scramble(seed << 20) % 9973)
+        };
+        let latencies =
+            (0..16).map(|set| (0..400).map(|n| sample(set * 400 + n)).collect::<Distribution>().coarsened()).collect();
+        Self { sink, at: Duration::ZERO, client: 0, latencies }
+    }
+
+    pub fn send(&mut self, event: Event) {
+        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000) + self.at;
+        (self.sink)(Entry { at: self.at, time, client: self.client, event });
+    }
+
+    /// About 90 Gb/s for large messages, with a dip and lost packets at the 77th sample of every thousand.
+    pub fn play(&mut self, segment: Arc<Segment>, samples: u64) -> Measurement {
+        self.send(Event::Began(segment.clone()));
+        let (size, qps) = (u64::from(segment.plan.size), u64::from(segment.plan.qps));
+        let usual = 1_130_000_000 / (size + 500);
+        let (mut messages, mut whole, mut extremes) = (0, Distribution::default(), Extremes::default());
+        for sample in 1..=samples {
+            self.at += Duration::from_nanos(SAMPLE_NANOS);
+            let latency = self.latencies[scramble(sample) as usize % self.latencies.len()].clone();
+            messages += if sample % 1000 == 77 { usual / 4 } else { usual - scramble(sample) % (usual / 50 + 1) };
+            whole.merge(&latency);
+            let reading = Reading { elapsed_ns: sample * SAMPLE_NANOS, messages, latency };
+            extremes.add(&reading, 0..u64::MAX);
+            self.send(Event::Reading(reading));
+            if sample % 5 == 0 {
+                let (words, lost) =
+                    (usual * (size + 82) * 5 / 4 + scramble(sample) % 99_999, 38 * u64::from(sample % 1000 == 80));
+                let ends = [
+                    (
+                        Whose::Here,
+                        [
+                            ("counters/port_xmit_data", words),
+                            ("counters/port_rcv_data", words / 900),
+                            ("hw_counters/packet_seq_err", lost),
+                        ],
+                    ),
+                    (
+                        Whose::Peer,
+                        [
+                            ("counters/port_xmit_data", words / 900),
+                            ("counters/port_rcv_data", words),
+                            ("hw_counters/out_of_sequence", lost),
+                        ],
+                    ),
+                ];
+                for (whose, rises) in ends {
+                    self.send(Event::Observed(whose, Observation::Port(port(&rises))));
+                    self.send(Event::Observed(whose, Observation::Cpu(cpu())));
+                }
+            }
+        }
+        let mut lanes = vec![messages / (qps * 2 - 1) * 2; qps as usize - 1];
+        lanes.push(messages - lanes.iter().sum::<u64>());
+        let sent = Tally { lanes, nanos: samples * SAMPLE_NANOS, whole: messages };
+        Measurement::new(
+            segment,
+            &[Outcome { cpu_ns: sent.nanos, sent, latency: whole, ..Outcome::default() }],
+            &[],
+            extremes,
+            true,
+        )
+    }
+
+    pub fn complete(&mut self, segment: Arc<Segment>, samples: u64) {
+        let measurement = self.play(segment, samples);
+        self.send(Event::Ended(Arc::new(measurement)));
+    }
+
+    /// A sweep, then a run with one change, still going.
+    pub fn visit(&mut self) {
+        let plan = Plan { qps: 4, ..Plan::default() };
+        self.send(Event::Connecting(plan.test, Some("there".into())));
+        for index in 0..10 {
+            let point = SweepPoint { axis: Axis::Size, index, count: 10, first: 64, last: 32768 };
+            self.complete(segment(index, Plan { size: 64 << index, ..plan.clone() }, Some(point)), 5);
+        }
+        self.send(Event::Finished);
+        self.send(Event::Connecting(plan.test, Some("there".into())));
+        self.complete(segment(0, Plan { size: 2048, ..plan.clone() }, None), 60);
+        self.send(Event::Notice(NoticeKind::PlanChanged, "size 4 KiB".into()));
+        self.play(segment(1, Plan { size: 4096, ..plan }, None), 150);
+    }
+}

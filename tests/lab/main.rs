@@ -1,0 +1,32 @@
+//! Real verbs. One test finds real devices or boots the lab, and runs the others there.
+//!
+//! `LAB_TESTS=faults cargo test --test lab` runs only those whose names hold that word.
+#![cfg(test)]
+
+mod faults;
+mod knobs;
+mod matrix;
+mod site;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::{env, io::Write, process::Command};
+
+#[test]
+fn on_real_verbs() {
+    let (tests, filter) = (env::current_exe().unwrap(), env::var("LAB_TESTS").unwrap_or_default());
+    let has_devices = support::run("devices --json").lines("device").iter().any(site::is_usable);
+    let mut command = Command::new(if has_devices { "env" } else { "tests/lab/rxe-lab" });
+    if !has_devices {
+        let built = tests.ancestors().nth(3).unwrap();
+        command.env("LAB_DIRS", built).env("LAB_TIMEOUT", env::var("LAB_TIMEOUT").unwrap_or("900".into()));
+        command.args(["env", "IN_LAB=1"]);
+    }
+    command.arg(&tests).args(["--ignored", "--test-threads=1"]).args(filter.split_whitespace());
+    match command.status().unwrap().code() {
+        Some(77) => {
+            writeln!(std::io::stderr(), "skipped: this host has no RDMA device, and cannot boot the lab").unwrap()
+        }
+        code => assert_eq!(code, Some(0)),
+    }
+}

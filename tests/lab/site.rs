@@ -1,0 +1,172 @@
+//! Where the tests run: the lab's two devices, or both ends on this host's first usable one.
+
+use std::{
+    fs,
+    process::{Child, Command, Stdio},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+
+use crate::support::{Background, Ran, run};
+
+pub struct Site {
+    pub is_lab: bool,
+    pub server_device: String,
+    pub client_device: String,
+    /// The server's, on its RDMA port where that has one.
+    pub address: String,
+}
+
+pub fn is_usable(port: &Value) -> bool {
+    port["state"] == "active" && port["testable"] == true
+}
+
+pub static SITE: LazyLock<Site> = LazyLock::new(|| {
+    if std::env::var_os("IN_LAB").is_some() {
+        let [server_device, client_device, address] = ["rxe_a", "rxe_b", "192.0.2.1"].map(String::from);
+        return Site { is_lab: true, server_device, client_device, address };
+    }
+    let port = run("devices --json").lines("device").into_iter().find(is_usable).unwrap();
+    let mut addresses = port["gids"].as_array().unwrap().iter().filter_map(|gid| gid["address"].as_str());
+    let address = addresses.find(|address| address.contains('.')).unwrap_or("127.0.0.1").to_owned();
+    let device = port["device"].as_str().unwrap().to_owned();
+    Site { is_lab: false, server_device: device.clone(), client_device: device, address }
+});
+
+/// Faults are planted only in the lab, never on a host's own links.
+macro_rules! lab_only {
+    () => {
+        if !$crate::site::SITE.is_lab {
+            return $crate::support::skip("it needs the lab");
+        }
+    };
+}
+pub(crate) use lab_only;
+
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    let ran: Ran = Command::new("bash").args(["-ec", script]).output().unwrap().into();
+    assert_eq!(ran.code, 0, "{script}: {}", ran.err);
+    ran.out
+}
+
+#[track_caller]
+pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting for {what}");
+        thread::sleep(Duration::from_millis(50));
+    }
+}
+
+/// A change to the lab's network, undone when this is dropped.
+pub struct Fault(&'static str);
+
+impl Fault {
+    fn plant(script: &str, remedy: &'static str) -> Self {
+        shell(script);
+        Self(remedy)
+    }
+
+    /// On the way from the client to the server.
+    pub fn netem(settings: &str) -> Self {
+        Self::plant(&format!("tc qdisc add dev vb root netem {settings}"), "tc qdisc del dev vb root")
+    }
+
+    /// Drops the RoCE packets that this matches, and leaves the control connection alone.
+    pub fn dropping(matching: &str) -> Self {
+        let chain = format!("type filter hook input priority 0; udp dport 4791 {matching} drop;");
+        Self::plant(&format!("nft 'table inet lab {{ chain in {{ {chain} }}; }}'"), "nft delete table inet lab")
+    }
+
+    pub fn link_down() -> Self {
+        let remedy = "ip link set va up; until ip route get 192.0.2.2 | grep -q 'table 1'; do sleep 0.05; done";
+        Self::plant("ip link set va down", remedy)
+    }
+}
+
+impl Drop for Fault {
+    fn drop(&mut self) {
+        shell(self.0);
+    }
+}
+
+/// Our server, and the start of a command line that reaches it.
+pub struct Ours {
+    pub server: Background,
+    pub port: u16,
+}
+
+impl Ours {
+    pub fn serve() -> Self {
+        let (server, port) = Background::server(&format!("--bind {} -d {}", SITE.address, SITE.server_device));
+        Self { server, port }
+    }
+
+    pub fn line(&self, options: &str) -> String {
+        client_line(self.port, options)
+    }
+
+    pub fn run(&self, options: &str) -> Ran {
+        run(&format!("{} --json", self.line(options)))
+    }
+}
+
+pub fn client_line(port: u16, options: &str) -> String {
+    format!("run {options} {} -p {port} -d {}", SITE.address, SITE.client_device)
+}
+
+pub fn fresh_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(18600);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// A one-shot server under perftest's command line. It is killed when this is dropped.
+pub struct OneShot {
+    child: Option<Child>,
+    pub port: u16,
+}
+
+impl OneShot {
+    /// Returns once it listens.
+    pub fn start(line: &str) -> Self {
+        let (port, words) = (fresh_port(), shlex::split(line).unwrap());
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).args(["-F", "-d", &SITE.server_device, "-p", &port.to_string()]);
+        let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let listens = || match words.iter().any(|word| word == "-R" || word == "-z") {
+            true => Command::new("rdma").args(["res", "show", "cm_id"]).output().is_ok_and(|listing| {
+                String::from_utf8_lossy(&listing.stdout)
+                    .lines()
+                    .any(|id| id.contains("LISTEN") && id.contains(&format!(":{port}")))
+            }),
+            false => ["tcp", "tcp6"].iter().any(|table| {
+                let sockets = fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
+                sockets.lines().any(|socket| socket.contains(&format!(":{port:04X} ")) && socket.contains(" 0A "))
+            }),
+        };
+        wait_for(line, listens);
+        Self { child: Some(child), port }
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Ran {
+        wait_for("the server to leave", || self.child.as_mut().unwrap().try_wait().unwrap().is_some());
+        self.child.take().unwrap().wait_with_output().unwrap().into()
+    }
+}
+
+impl Drop for OneShot {
+    fn drop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}

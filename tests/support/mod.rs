@@ -1,0 +1,155 @@
+//! What the end-to-end tests share: running the binary, reading its JSON, and the stand-in devices.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+pub mod pty;
+
+use std::{
+    io::{BufRead, BufReader, Write},
+    path::{Path, PathBuf},
+    process::{Child, ChildStdout, Command, Output, Stdio},
+    sync::{LazyLock, Mutex, MutexGuard, PoisonError},
+};
+
+use serde_json::Value;
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_rdmascope");
+
+fn build(name: &str) -> PathBuf {
+    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}.so", env!("CARGO_CRATE_NAME")));
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/lab/{name}.c"));
+    assert!(
+        Command::new("cc")
+            .args(["-O2", "-shared", "-fPIC", "-o"])
+            .arg(&library)
+            .arg(source)
+            .status()
+            .unwrap()
+            .success()
+    );
+    library
+}
+
+/// Exact timing, and no data.
+pub static REFNIC: LazyLock<PathBuf> = LazyLock::new(|| build("refnic"));
+/// Real data inside one process, with the quirks that Soft-RoCE lacks.
+pub static LOOPNIC: LazyLock<PathBuf> = LazyLock::new(|| build("loopnic"));
+
+/// Tests whose engines must not wait for a core take turns.
+pub fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `line` is split as a shell would; leading `NAME=value` words go to the environment.
+pub fn command(line: &str) -> Command {
+    let words = shlex::split(line).unwrap();
+    let settings = words.iter().take_while(|word| word.contains('=') && !word.starts_with('-')).count();
+    let mut command = Command::new("timeout");
+    command.args(["-k", "5", "60", BINARY]).args(&words[settings..]).stdin(Stdio::null());
+    command.envs(words[..settings].iter().map(|word| word.split_once('=').unwrap()));
+    command
+}
+
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub err: String,
+}
+
+impl From<Output> for Ran {
+    fn from(output: Output) -> Self {
+        let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code().unwrap_or(-1), out, err }
+    }
+}
+
+pub fn run(line: &str) -> Ran {
+    command(line).output().unwrap().into()
+}
+
+pub fn run_on(device: &Path, line: &str) -> Ran {
+    command(line).env("LD_PRELOAD", device).output().unwrap().into()
+}
+
+impl Ran {
+    pub fn lines(&self, kind: &str) -> Vec<Value> {
+        let lines = self
+            .out
+            .lines()
+            .map(|line| serde_json::from_str::<Value>(line).unwrap_or_else(|_| panic!("not JSON: {line}")));
+        lines.filter(|line| line["type"] == kind).collect()
+    }
+
+    /// The last result of a run that went well.
+    #[track_caller]
+    pub fn result(&self) -> Value {
+        assert_eq!(self.code, 0, "{}", self.err);
+        self.lines("result").pop().unwrap()
+    }
+
+    #[track_caller]
+    pub fn fails_with(&self, code: i32, phrases: &[&str]) {
+        assert_eq!(self.code, code, "{}", self.err);
+        assert!(phrases.iter().all(|phrase| self.err.contains(phrase)), "{phrases:?} are not all in: {}", self.err);
+    }
+}
+
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("not a number: {value}"))
+}
+
+#[track_caller]
+pub fn assert_near(value: &Value, expected: f64, tolerance: f64) {
+    assert!((number(value) / expected - 1.0).abs() <= tolerance, "{value} is not within {tolerance} of {expected}");
+}
+
+/// The binary in the background, with `--json`. It is killed when this is dropped.
+pub struct Background {
+    pub child: Child,
+    out: BufReader<ChildStdout>,
+}
+
+impl Background {
+    pub fn start(line: &str) -> Self {
+        let words = shlex::split(line).unwrap();
+        let mut child = Command::new(BINARY)
+            .args(words)
+            .arg("--json")
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        Self { out: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+
+    /// A server on a free port of the loopback address, and that port.
+    pub fn server(options: &str) -> (Self, u16) {
+        let mut server = Self::start(&format!("serve -p 0 --bind 127.0.0.1 {options}"));
+        let greeting = server.next("event");
+        let port = greeting["message"].as_str().unwrap().split(' ').find_map(|word| word.parse().ok()).unwrap();
+        (server, port)
+    }
+
+    pub fn next(&mut self, kind: &str) -> Value {
+        let mut lines = (&mut self.out).lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
+        lines.find(|line| line["type"] == kind).unwrap_or_else(|| panic!("the output ended with no {kind} line"))
+    }
+
+    pub fn signal(&self, name: &str) {
+        assert!(
+            Command::new("bash").args(["-c", &format!("kill -{name} {}", self.child.id())]).status().unwrap().success()
+        );
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Past the test harness's capture, so that it is seen.
+pub fn skip(why: &str) {
+    writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or("a test")).unwrap();
+}

@@ -1,0 +1,272 @@
+//! The command line, the server and the built-in transport, on loopback.
+#![cfg(test)]
+
+mod support;
+
+use std::{
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    time::{Duration, Instant},
+};
+
+use serde_json::{Value, json};
+use support::{Background, alone, number, run};
+
+const TESTS: [&str; 8] =
+    ["write-bw", "read-bw", "send-bw", "atomic-bw", "write-lat", "read-lat", "send-lat", "atomic-lat"];
+
+#[test]
+fn the_eight_tests_move_the_right_bytes() {
+    let (_turn, (_server, port)) = (alone(), Background::server(""));
+    for test in TESTS {
+        let modes: &[(&str, u64)] = if test.ends_with("bw") {
+            &[("-q 3", 900), ("-b -l 7", 600), ("--reversed -q 2 --threads 2", 600)]
+        } else {
+            &[("", 300), ("--reversed", 300)]
+        };
+        for ((mode, messages), verify) in modes.iter().flat_map(|mode| [(mode, ""), (mode, "--verify")]) {
+            let result = run(&format!("run {test} 127.0.0.1 -p {port} -d tcp -n 300 {mode} {verify} --json")).result();
+            assert_eq!((&result["messages"], &result["transport"]), (&json!(messages), &json!("tcp")), "{test} {mode}");
+            assert_eq!(
+                result["atomic_sum"],
+                if test.starts_with("atomic") { json!(messages) } else { Value::Null },
+                "{test} {mode}"
+            );
+        }
+    }
+}
+
+#[test]
+fn json_lines_have_their_documented_fields() {
+    let _turn = alone();
+    let ran = run("run write-bw -d tcp -D 1.2 --interval 0.5 -b --json");
+    let manual = include_str!("../docs/output.md");
+    for kind in ["start", "interval", "part", "result", "port"] {
+        let (line, row) =
+            (&ran.lines(kind)[0], manual.lines().rfind(|row| row.starts_with(&format!("| `{kind}` |"))).unwrap());
+        let fields: Vec<&str> = line.as_object().unwrap().keys().map(String::as_str).collect();
+        assert_eq!(fields[..3], ["type", "time", "host"]);
+        assert!(fields[3..].iter().all(|field| row.contains(&format!("`{field}`"))), "{fields:?}");
+    }
+    assert_eq!(ran.lines("start")[0]["schema"], 1);
+    assert!(number(&ran.lines("port")[0]["tx_gbps"]) > 0.0);
+    let directions: Vec<Value> = ran.lines("part").iter().map(|part| part["direction"].clone()).collect();
+    assert_eq!((directions, &ran.result()["direction"]), (vec![json!("out"), json!("in")], &json!("both")));
+}
+
+#[test]
+fn plain_output_has_intervals_and_a_summary() {
+    let ran = run("run send-lat -d tcp -D 0.5 --interval 200ms");
+    assert!(
+        ["send-lat  TCP 2 B", "throughput", " s ", "result", "p99.9", "half round trip"]
+            .iter()
+            .all(|text| ran.out.contains(text)),
+        "{}",
+        ran.out
+    );
+}
+
+#[test]
+fn an_impossible_combination_is_refused_naming_both_options() {
+    let cases = [
+        ("read-bw -c UC", "read-bw", "-c UC"),
+        ("write-bw -c UD", "write-bw", "-c UD"),
+        ("send-lat -q 2", "-q", "send-lat"),
+        ("write-bw -n 5 -D 5", "-D", "-n"),
+        ("write-bw -t 8 -l 16", "-l 16", "-t 8"),
+        ("write-bw -t 8 -Q 16", "-Q 16", "-t 8"),
+        ("write-bw --threads 4 -q 2", "--threads 4", "-q 2"),
+        ("atomic-bw -s 64", "-s", "atomic-bw"),
+        ("atomic-lat -a", "-a", "atomic-lat"),
+        ("read-lat -I 64", "-I", "read-lat"),
+        ("write-bw --use-srq", "--use-srq", "write-bw"),
+        ("write-lat -e", "-e", "write-lat"),
+        ("send-bw -R -c UC", "-R", "-c UC"),
+        ("send-bw -g -b", "-b", "-g"),
+        ("write-bw -T 4", "-T", "-R"),
+        ("send-bw -X 1", "-X", "-e"),
+        ("write-bw -D 2 -f 1", "-D", "-f"),
+        ("write-bw -d tcp -x 3", "-x", "-d tcp"),
+        ("write-bw -d tcp -m 1024", "-m", "-d tcp"),
+        ("write-bw --verify --payload_file_path x", "--verify", "--payload-file-path"),
+    ];
+    // The device does not exist, so a refusal that came after opening it would read differently.
+    for (options, first, second) in cases {
+        run(&format!("run -d none {options}")).fails_with(2, &[first, second, "hint: "]);
+    }
+}
+
+#[test]
+fn help_and_version_succeed_and_bad_usage_gives_2() {
+    assert_eq!(
+        ["--help", "--version", "run --help", "run", "run nope", "run write-bw -s big", ""].map(|line| run(line).code),
+        [0, 0, 0, 2, 2, 2, 2]
+    );
+}
+
+#[test]
+fn the_manual_names_every_option() {
+    let manual = include_str!("../docs/options.md");
+    let help = run("run --help").out + &run("serve --help").out;
+    let flags = help.lines().filter_map(|line| {
+        line.split_whitespace()
+            .take(2)
+            .find(|word| word.starts_with("--"))
+            .filter(|_| line.starts_with("  -") || line.starts_with("      --"))
+    });
+    let missing: Vec<&str> = flags.filter(|flag| !manual.contains(flag)).collect();
+    assert!(missing.is_empty(), "{missing:?}");
+}
+
+#[test]
+fn tcp_never_stands_in_unasked() {
+    if !run("devices --json").lines("device").is_empty() {
+        return support::skip("this host has RDMA devices");
+    }
+    run("run write-bw -n 5").fails_with(1, &["no RDMA device", "-d tcp"]);
+}
+
+#[test]
+fn flags_win_over_a_profile() {
+    let result = run("run --profile message-rate -d tcp -n 64 -q 2 --json").result();
+    assert_eq!([&result["size"], &result["post_list"], &result["messages"]].map(number), [8.0, 32.0, 128.0]);
+}
+
+#[test]
+fn connection_failures_name_the_next_step() {
+    let (server, port) = Background::server("");
+    run(&format!("serve -p {port} --bind 127.0.0.1")).fails_with(1, &["already in use", "-p"]);
+    drop(server);
+    run(&format!("run write-bw 127.0.0.1 -p {port} -d tcp")).fails_with(1, &["nobody is listening", "rdmascope serve"]);
+
+    let stranger = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = stranger.local_addr().unwrap().port();
+    let answer = std::thread::spawn(move || {
+        let mut socket = stranger.accept().unwrap().0;
+        socket.write_all(b"SSH-2.0-OpenSSH_9.2\r\n").unwrap();
+        socket
+    });
+    run(&format!("run write-bw 127.0.0.1 -p {port} -d tcp")).fails_with(1, &["neither rdmascope nor perftest"]);
+    answer.join().unwrap();
+}
+
+#[test]
+fn the_address_family_is_inferred_and_the_source_can_be_chosen() {
+    let (_server, port) = Background::server("");
+    let ran = run(&format!("run write-bw localhost -p {port} -d tcp -n 5 --bind_source_ip 127.0.0.9 --json"));
+    assert_eq!(ran.lines("start")[0]["here"]["endpoints"][0]["address"], "127.0.0.9");
+    if TcpListener::bind("[::1]:0").is_err() {
+        return support::skip("this host has no IPv6 loopback");
+    }
+    let (_server, port) = Background::server("--bind ::1");
+    assert_eq!(run(&format!("run write-bw ::1 -p {port} -d tcp -n 5 --json")).result()["messages"], 5);
+}
+
+#[test]
+fn a_killed_server_ends_the_run_with_the_figures_so_far() {
+    let _turn = alone();
+    for test in ["write-lat", "send-lat", "send-bw", "write-bw --reversed"] {
+        let (server, port) = Background::server("");
+        let mut client = Background::start(&format!("run {test} 127.0.0.1 -p {port} -d tcp -D 60 --interval 0.1"));
+        client.next("interval");
+        drop(server);
+        let (killed, result) = (Instant::now(), client.next("result"));
+        assert!(number(&result["messages"]) > 0.0 && result["complete"] == false, "{result}");
+        client.next("error");
+        assert_eq!(client.child.wait().unwrap().code(), Some(1));
+        assert!(killed.elapsed() < Duration::from_secs(2), "{test}");
+    }
+}
+
+#[test]
+fn an_endless_run_ends_with_a_summary_on_a_signal() {
+    let _turn = alone();
+    for (options, signal) in [("read-lat", "INT"), ("write-bw -b --rate_limit=1", "TERM")] {
+        let mut client = Background::start(&format!("run {options} -d tcp --run_infinitely -D 0.2"));
+        assert!(number(&client.next("interval")["latency_ns"]["p99"]) > 0.0);
+        client.signal(signal);
+        assert_eq!(client.next("result")["complete"], true);
+        assert_eq!(client.child.wait().unwrap().code(), Some(0));
+    }
+}
+
+#[test]
+fn the_server_frees_a_test_whose_heartbeat_stops() {
+    let (mut server, port) = Background::server("");
+    let mut client = Background::start(&format!("run write-bw 127.0.0.1 -p {port} -d tcp -D 60 --rate-limit 0.1"));
+    client.next("start");
+    client.signal("STOP");
+    assert!(server.next("error")["message"].as_str().unwrap().contains("no heartbeat"));
+    assert_eq!(server.next("event")["kind"], "client-left");
+}
+
+#[test]
+fn silent_garbled_and_stock_clients_do_not_keep_a_real_one_out() {
+    let (mut server, port) = Background::server("");
+    let connect = |first: &[u8]| {
+        let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
+        socket.write_all(first).unwrap();
+        socket
+    };
+    let _silent = connect(b"");
+    assert_eq!(connect(b"6.06\0\0\0\0\0\0\0\0\0\0\0\0").read(&mut [0; 16]).unwrap(), 0);
+    assert!(server.next("event")["message"].as_str().unwrap().contains("perftest client"));
+    let _oversized = connect(b"6.20\0rdmascope\0\0\xff\xff\xff\xff");
+    let _garbled = connect(b"6.20\0rdmascope\0\0\0\0\0\x03{[1");
+    assert_eq!(run(&format!("run write-bw 127.0.0.1 -p {port} -d tcp -n 5 --json")).result()["messages"], 5);
+}
+
+/// Speaks the protocol as docs/protocol.md gives it, up to the answer to this plan.
+fn answer_to(port: u16, plan: Value) -> Value {
+    let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    socket.write_all(b"6.20\0rdmascope\0\0").unwrap();
+    let wanted = json!({ "transport": "tcp", "devices": [], "both_ports": false, "needs_gid": false });
+    let prepare = json!({ "type": "prepare", "plan": plan, "mtu": 4096, "end": { "host": "\u{1b}[2J" }, "keys": [] });
+    for message in [
+        json!({ "type": "hello", "version": 1 }),
+        json!({ "type": "from-the-future" }),
+        json!({ "type": "locate", "wanted": wanted }),
+        prepare,
+    ] {
+        let text = message.to_string();
+        socket.write_all(&[&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()).unwrap();
+    }
+    socket.read_exact(&mut [0; 16]).unwrap();
+    let frames = std::iter::repeat_with(|| {
+        let mut length = [0; 4];
+        socket.read_exact(&mut length).unwrap();
+        serde_json::from_reader::<_, Value>((&socket).take(u32::from_be_bytes(length).into())).unwrap()
+    });
+    frames.into_iter().find(|frame| frame["type"] == "failed" || frame["type"] == "prepared").unwrap()
+}
+
+#[test]
+fn the_server_bounds_what_a_plan_may_ask() {
+    let (_server, port) = Background::server("");
+    assert_eq!(answer_to(port, json!({ "transport": "tcp" }))["type"], "prepared");
+    let cases = [
+        (json!({ "transport": "tcp", "size": 1 << 30, "qps": 1024 }), "MiB of memory"),
+        (json!({ "transport": "tcp", "threads": 1000, "qps": 1000 }), "1000 engines"),
+        (json!({ "transport": "tcp", "qps": 0 }), "-q 0 is out of range"),
+        (json!({ "transport": "tcp", "hugepages": true }), "does not permit"),
+        (json!({ "transport": "tcp", "mmap": "/etc/passwd" }), "unknown field `mmap`"),
+    ];
+    for (plan, phrase) in cases {
+        let answer = answer_to(port, plan);
+        assert!(answer["failure"]["message"].as_str().unwrap().contains(phrase), "{answer}");
+    }
+}
+
+#[test]
+fn both_ends_must_prove_the_same_token() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = |name: &str, text: &str| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        format!("--token-file {}", folder.path().join(name).display())
+    };
+    let (_server, port) = Background::server(&file("server", "correct horse\n"));
+    let client = |token: &str| run(&format!("run write-bw 127.0.0.1 -p {port} -d tcp -n 5 --json {token}"));
+    assert_eq!(client(&file("windows", "\u{feff}correct horse\r\n")).result()["messages"], 5);
+    client(&file("other", "battery staple")).fails_with(1, &["tokens differ"]);
+    client("").fails_with(1, &["requires a token", "--token-file"]);
+}
