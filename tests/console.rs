@@ -1,5 +1,5 @@
 //! The real binary on a pseudo-terminal.
-#![cfg(test)]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 

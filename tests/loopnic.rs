@@ -1,5 +1,5 @@
 //! Device quirks, multicast and iWARP, which the lab cannot carry. All of this has met only the stand-in.
-#![cfg(test)]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 

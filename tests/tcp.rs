@@ -1,5 +1,5 @@
 //! The command line, the server and the built-in transport, on loopback.
-#![cfg(test)]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 

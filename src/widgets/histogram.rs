@@ -66,7 +66,10 @@ pub fn histogram(scene: &Scene<'_>, frame: Frame<'_>) {
     let footer: Vec<(&str, String)> =
         shown.iter().flat_map(|shown| ["p50", "p99", "max"].into_iter().zip(shown.marks.map(figure))).collect();
     // Where the footer has no room for the maximum, it matters more than the count.
-    let most = footer.last().filter(|_| frame.area.width < 38).map(|(name, nanos)| (format!("{name} {nanos}"), theme.warning()));
+    let most = footer
+        .last()
+        .filter(|_| frame.area.width < 38)
+        .map(|(name, nanos)| (format!("{name} {nanos}"), theme.warning()));
     let (inside, buffer) = frame.open(name, most.or(samples).as_slice(), &footer);
     let Some(Shown { buckets, marks: [p50, p99, max] }) = shown else {
         return placeholder(buffer, inside, nothing_yet(scene), theme);

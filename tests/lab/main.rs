@@ -1,7 +1,7 @@
 //! Real verbs. One test finds real devices or boots the lab, and runs the others there.
 //!
 //! `LAB_TESTS=faults cargo test --test lab` runs only those whose names hold that word.
-#![cfg(test)]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod faults;
 mod knobs;
@@ -10,7 +10,7 @@ mod site;
 #[path = "../support/mod.rs"]
 mod support;
 
-use std::{env, io::Write, process::Command};
+use std::{env, process::Command};
 
 #[test]
 fn on_real_verbs() {
@@ -24,9 +24,7 @@ fn on_real_verbs() {
     }
     command.arg(&tests).args(["--ignored", "--test-threads=1"]).args(filter.split_whitespace());
     match command.status().unwrap().code() {
-        Some(77) => {
-            writeln!(std::io::stderr(), "skipped: this host has no RDMA device, and cannot boot the lab").unwrap()
-        }
+        Some(77) => support::skip("this host has no RDMA device, and cannot boot the lab"),
         code => assert_eq!(code, Some(0)),
     }
 }

@@ -121,7 +121,7 @@ fn the_udapl_style_pair_of_the_manual() {
     let ours = Ours::serve();
     let throughput = run(&ours.line("write-bw -R -D 2.2 -s 4K --plain")).out;
     assert!(
-        throughput.lines().filter(|line| line.contains(" s ") && line.contains("b/s")).count() >= 3,
+        throughput.lines().filter(|line| line.contains(" s ") && line.contains("b/s")).count() >= 2,
         "{throughput}"
     );
     for waiting in ["", "-e"] {

@@ -85,8 +85,10 @@ impl Fault {
         Self::plant(&format!("nft 'table inet lab {{ chain in {{ {chain} }}; }}'"), "nft delete table inet lab")
     }
 
+    /// rdma_cm on Soft-RoCE never recovers from a flap, so the remedy makes the devices anew.
     pub fn link_down() -> Self {
-        let remedy = "ip link set va up; until ip route get 192.0.2.2 | grep -q 'table 1'; do sleep 0.05; done";
+        let remedy = "ip link set va up; until ip route get 192.0.2.2 | grep -q 'table 1'; do sleep 0.05; done
+            for end in a b; do rdma link del rxe_$end; rdma link add rxe_$end type rxe netdev v$end; done";
         Self::plant("ip link set va down", remedy)
     }
 }

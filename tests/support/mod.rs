@@ -150,6 +150,7 @@ impl Drop for Background {
 }
 
 /// Past the test harness's capture, so that it is seen.
+#[allow(clippy::explicit_write, reason = "eprintln! is captured")]
 pub fn skip(why: &str) {
     writeln!(std::io::stderr(), "skipped {}: {why}", std::thread::current().name().unwrap_or("a test")).unwrap();
 }

@@ -34,7 +34,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Names the interface that the address leads out of, since the wrong one is the usual cause.
 pub fn rdma_cm_failed(peer: SocketAddr, error: io::Error) -> Failure {
-    let interface = interface_of(peer.ip()).or_else(|| interface_of(source_toward(peer.ip())?));
+    let interface = source_toward(peer.ip()).and_then(interface_of);
     let way = interface.map_or(String::new(), |name| format!(", which is reached through {name}"));
     let hint = match error.kind() {
         io::ErrorKind::ConnectionRefused => "Start the server there first, with the same -R or -z and -p.",
