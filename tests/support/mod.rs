@@ -1,5 +1,6 @@
 //! What the end-to-end tests share: running the binary, reading its JSON, and the stand-in devices.
 #![allow(dead_code, reason = "each test binary uses a part")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 pub mod pty;
 
