@@ -119,6 +119,18 @@ def measure(command: Sequence[str], seconds: float) -> tuple[float, float]:
     return float(rate[1].replace(",", "")), share
 
 
+def idle_share(command: Sequence[str], seconds: float) -> float:
+    """The percentage of a core that a console with no engine uses, once it has started."""
+    terminal = Terminal(command)
+    try:
+        terminal.drain(1.5)
+        before = cpu_seconds(terminal.process.pid, engines=False)
+        terminal.drain(seconds)
+        return 100 * (sum(cpu_seconds(terminal.process.pid, engines=False).values()) - sum(before.values())) / seconds
+    finally:
+        terminal.close()
+
+
 def first_frame_ms(command: Sequence[str]) -> float:
     """From starting the program to the last word of its first frame."""
     terminal = Terminal(command)

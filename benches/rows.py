@@ -205,6 +205,29 @@ def pacing(rig: Rig, rounds: int) -> list[Figure]:
     ]
 
 
+def synthetic_tree(root: Path, devices: int) -> Path:
+    """As many files to a device as a ConnectX-7 has."""
+    for device in range(devices):
+        port = root / f"class/infiniband/mlx5_{device}/ports/1"
+        files = {"state": "4: ACTIVE", "rate": "400 Gb/sec (4X NDR)", "link_layer": "InfiniBand"}
+        files |= {f"{source}/counter_{n}": "123456789" for source, count in [("counters", 21), ("hw_counters", 24)] for n in range(count)}
+        for name, text in files.items():
+            (port / name).parent.mkdir(parents=True, exist_ok=True)
+            (port / name).write_text(text + "\n")
+    return root
+
+
+def watching(rig: Rig, rounds: int) -> list[Figure]:
+    def share(root: Path) -> float:
+        return console.idle_share([rig.binary, "watch", "--sysfs-root", str(root)], 5)
+
+    few, many = alternate(rounds, *(partial(share, synthetic_tree(rig.folder / f"sys{count}", count)) for count in (9, 90)))
+    return [
+        Figure("CPU of the `watch` console, 9 devices", "%", few, "one core", 100, "under 2%", few < 2),
+        at_most(10, "The same, 90 devices", "%", many, "9 devices", few),
+    ]
+
+
 def lab(rig: Rig, rounds: int) -> list[Figure]:
     rxe_lab = str(LAB / "rxe-lab")
     prepared = subprocess.run([rxe_lab, "--prepare"], stderr=subprocess.PIPE, text=True, check=False)
@@ -245,5 +268,6 @@ ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
     "threads": threads,
     "qps": qps,
     "pacing": pacing,
+    "watch": watching,
     "lab": lab,
 }

@@ -2,6 +2,7 @@
 
 mod app;
 mod counters;
+mod diagnosis;
 mod engine;
 mod failure;
 mod peer;

@@ -1,6 +1,6 @@
 //! Text from users, peers and sysfs, made safe to show.
 
-use std::{fmt, ops::Deref};
+use std::{borrow::Borrow, fmt, ops::Deref, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,13 +9,13 @@ const MOST_CHARACTERS: usize = 2000;
 /// One line with no control characters, so that it can never drive a terminal.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(from = "String")]
-pub struct Text(String);
+pub struct Text(Arc<str>);
 
 impl From<&str> for Text {
     fn from(raw: &str) -> Self {
         let reorders = |c: char| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
         let shown = |c: char| if c.is_control() || reorders(c) { char::REPLACEMENT_CHARACTER } else { c };
-        Self(raw.chars().take(MOST_CHARACTERS).map(shown).collect())
+        Self(raw.chars().take(MOST_CHARACTERS).map(shown).collect::<String>().into())
     }
 }
 
@@ -29,6 +29,12 @@ impl Deref for Text {
     type Target = str;
 
     fn deref(&self) -> &str {
+        &self.0
+    }
+}
+
+impl Borrow<str> for Text {
+    fn borrow(&self) -> &str {
         &self.0
     }
 }

@@ -98,8 +98,8 @@ pub fn size(bytes: u64) -> String {
 }
 
 /// `00:02:41`, with days in front once there are any.
-pub fn clock(time: Duration) -> String {
-    let seconds = time.as_secs();
+pub fn clock(seconds: f64) -> String {
+    let seconds = seconds as u64;
     let day = format!("{:02}:{:02}:{:02}", seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
     if seconds < 86_400 { day } else { format!("{}d {day}", seconds / 86_400) }
 }
@@ -133,6 +133,6 @@ mod tests {
         assert_eq!(latency(1650.0), "1.65 µs");
         assert_eq!(round(&latency(1e6)), "1 ms");
         assert_eq!([size(2), size(1500), size(65536), size(3 << 19)], ["2 B", "1500 B", "64 KiB", "1.50 MiB"]);
-        assert_eq!(clock(Duration::from_secs(57 * 3600 + 61)), "2d 09:01:01");
+        assert_eq!(clock(57.0 * 3600.0 + 61.0), "2d 09:01:01");
     }
 }

@@ -168,7 +168,7 @@ fn a_killed_server_ends_the_run_with_the_figures_so_far() {
     for test in ["write-lat", "send-lat", "send-bw", "write-bw --reversed"] {
         let (server, port) = Background::server("");
         let mut client = Background::start(&format!("run {test} 127.0.0.1 -p {port} -d tcp -D 60 --interval 0.1"));
-        client.next("interval");
+        while number(&client.next("interval")["messages"]) == 0.0 {}
         drop(server);
         let (killed, result) = (Instant::now(), client.next("result"));
         assert!(number(&result["messages"]) > 0.0 && result["complete"] == false, "{result}");

@@ -35,6 +35,9 @@ pub struct Output {
     /// The time between two lines of --plain or --json, at least 100ms [default: 1s]
     #[arg(long, global = true, value_name = "TIME", value_parser = interval)]
     pub interval: Option<Duration>,
+    /// Give these counters in --plain and --json, by name or by source, such as symbol_error,hw_counters
+    #[arg(short = 'W', long = "report-counters", global = true, value_name = "LIST", value_delimiter = ',')]
+    pub counters: Vec<String>,
     /// The console's colours [default: dark, or mono if NO_COLOR is set]
     #[arg(long, global = true)]
     pub theme: Option<Palette>,
@@ -61,6 +64,48 @@ pub enum Action {
     Serve(ServeOptions),
     /// List this host's RDMA ports
     Devices,
+    /// Show the counters of every port, with no traffic
+    Watch(WatchOptions),
+    /// Say what is wrong with this host or, given HOST, with the path to it
+    Doctor(DoctorOptions),
+}
+
+#[derive(Args)]
+pub struct WatchOptions {
+    /// Only this device or network interface, or several as a,b [default: every RDMA device]
+    #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "NAME")]
+    pub devices: Option<String>,
+    /// Only this port of each device
+    #[arg(short = 'i', long, value_name = "N")]
+    pub ib_port: Option<u8>,
+    /// End after this many intervals' lines. The first is at once, and has values but no rates
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    pub count: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct DoctorOptions {
+    /// A host that runs `rdmascope serve`. Two trial messages go each way
+    #[arg(value_name = "HOST")]
+    pub host: Option<String>,
+    /// Only this device, or `tcp` [default: all; with HOST, the one that leads there]
+    #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "NAME")]
+    pub device: Option<String>,
+    /// Only this port
+    #[arg(short = 'i', long, value_name = "N")]
+    pub ib_port: Option<u8>,
+    /// The GID to send from [default: the one on the route to HOST]
+    #[arg(short = 'x', long, value_name = "N", requires = "host")]
+    pub gid_index: Option<u8>,
+    /// The server's TCP port [default: 18515]
+    #[arg(short, long, value_name = "N", requires = "host")]
+    pub port: Option<u16>,
+    /// The other end's device
+    #[arg(long, value_name = "NAME", requires = "host")]
+    pub peer_device: Option<String>,
+    /// A file with the secret that the server also has
+    #[arg(long, value_name = "FILE", requires = "host")]
+    pub token_file: Option<PathBuf>,
 }
 
 #[derive(Args)]

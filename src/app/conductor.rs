@@ -9,7 +9,6 @@ use tokio::{
 
 use super::{knob::Knob, probe::Probe, request::Request};
 use crate::{
-    counters::sampler::Sampler,
     engine::{
         loops::PeerKind,
         plan::{Direction, Length, Plan},
@@ -87,8 +86,9 @@ impl Course {
                     self.is_paused = !self.is_paused;
                     // Even a pause that is over before the messages in flight have landed ends the segment.
                     self.next.get_or_insert_with(|| current.clone());
-                    let kind = if self.is_paused { NoticeKind::Paused } else { NoticeKind::Resumed };
-                    return self.feed.notice(kind, kind.name());
+                    let (kind, what) =
+                        if self.is_paused { (NoticeKind::Paused, "paused") } else { (NoticeKind::Resumed, "resumed") };
+                    return self.feed.notice(kind, what);
                 }
                 (Steer::Turn(knob), _, Some(limits)) => {
                     let plan = self.next.as_ref().unwrap_or(current);
@@ -137,19 +137,19 @@ impl Conductor {
                 None => return,
             };
         let feed = self.feed.clone();
-        let _sampler = Sampler::start(&placement.sysfs, session.here.ports(), move |seen| {
-            feed.send(Event::Observed(Whose::Here, seen))
-        });
+        let sampler = session.survey().start(move |seen| feed.send(Event::Observed(Whose::Here, seen)));
         let mut probe = None;
         let failure = self.play(&mut session, &mut probe).await.err();
-        failure.iter().for_each(|failure| self.feed.send(Event::Failed(failure.clone())));
         if let Some(probe) = probe {
             probe.stop().await;
         }
+        sampler.finish().await;
         let linger = if failure.is_none() { linger } else { Duration::ZERO };
         session
             .close(failure.as_ref(), async { self.course.unless_stopped(&plan, sleep(linger)).await.unwrap_or(()) })
             .await;
+        // Last, so that both ends' final counters are there to explain it.
+        failure.into_iter().for_each(|failure| self.feed.send(Event::Failed(failure)));
     }
 
     /// The plan of each segment that is known beforehand.

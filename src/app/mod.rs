@@ -4,6 +4,8 @@ mod cli;
 mod conductor;
 mod console;
 mod devices;
+mod doctor;
+mod hub;
 mod knob;
 mod options;
 mod probe;
@@ -11,6 +13,7 @@ mod profile;
 mod request;
 mod settings;
 mod signals;
+mod watch;
 
 use std::{
     io::{self, IsTerminal, Write},
@@ -33,9 +36,10 @@ use crate::{
     failure::{Failure, Result},
     peer::{Server, ServerConfig, Token},
     report::{Format, Reporter, inventory},
-    timeline::event::{self, Entries, Event, Feed, NoticeKind},
+    timeline::event::{Entries, Event, Feed, NoticeKind},
 };
 
+const USUAL_INTERVAL: Duration = Duration::from_secs(1);
 const UNATTENDED_LENGTH: Duration = Duration::from_secs(5);
 
 /// Runs the program with this process's arguments.
@@ -79,15 +83,15 @@ impl Output {
     }
 
     fn reporter(&self, period: Option<Duration>) -> Reporter {
-        Reporter::new(self.format(), self.interval.or(period).unwrap_or(Duration::from_secs(1)))
+        Reporter::new(self.format(), self.interval.or(period).unwrap_or(USUAL_INTERVAL)).with_counters(&self.counters)
     }
 }
 
 /// Returns the exit code.
 async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
-    let (output, (feed, entries)) = (&cli.output, event::feed());
+    let (output, (feed, entries)) = (&cli.output, hub::start());
     let profile = cli.profile.as_deref().map(profile::load).transpose()?;
-    if profile.is_some() && matches!(cli.command, Some(Action::Serve(_) | Action::Devices)) {
+    if profile.is_some() && !matches!(cli.command, None | Some(Action::Run(_))) {
         return Err(Failure::usage(
             "--profile describes a test",
             "Give it to `rdmascope run`, or to `rdmascope` alone.",
@@ -104,6 +108,20 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
         Some(Action::Devices) => {
             let ports = devices::inventory(&output.sysfs_root);
             finish_writing(io::stdout().write_all(inventory::listing(&ports, output.format()).as_bytes()))
+        }
+        Some(Action::Doctor(options)) => {
+            let checkup = doctor::examine(options, &output.sysfs_root).await?;
+            finish_writing(io::stdout().write_all(checkup.text(output.format()).as_bytes()))?;
+            checkup.failure.clone().map_or(Ok(checkup.is_critical().into()), Err)
+        }
+        Some(Action::Watch(options)) => {
+            let wheel =
+                watch::start(options, &output.sysfs_root, output.interval.unwrap_or(USUAL_INTERVAL), feed.clone())?;
+            if output.wants_console() && options.count.is_none() {
+                console::show(Opening::Watching(wheel), output, feed, entries).await
+            } else {
+                print(output.reporter(None), entries, Some(wheel)).await
+            }
         }
         Some(Action::Serve(options)) => {
             let _server = serve(options, output, feed.clone())?;

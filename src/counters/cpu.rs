@@ -34,6 +34,8 @@ pub struct Core {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CpuReading {
+    /// Since the previous reading.
+    pub seconds: f64,
     pub busy: f32,
     pub cores: Vec<Core>,
     /// Cores' worth of time that this process's engine threads used.
@@ -139,6 +141,7 @@ impl CpuReader {
         let used = |(thread, nanos): (&String, &u64)| Some(nanos.saturating_sub(*before.engine_nanos.get(thread)?));
         let used = now.engine_nanos.iter().map(used).sum::<Option<u64>>().filter(|_| !now.engine_nanos.is_empty());
         Some(CpuReading {
+            seconds,
             busy: system.global_cpu_usage() / 100.0,
             cores: system.cpus().iter().filter_map(core).collect(),
             engines: used.map(|nanos| (nanos as f64 / 1e9 / seconds) as f32),

@@ -1,7 +1,16 @@
-//! What the host says of itself while traffic runs: port counters and CPU use. Nothing here knows of the engine.
+//! What a host says of itself: port counters, adapters and CPU use. Nothing here knows of the engine.
 
+pub mod adapter;
+pub mod catalogue;
 pub mod cpu;
-pub mod meaning;
+mod errand;
+mod ethtool;
+pub mod host;
+mod ledger;
+mod netlink;
 pub mod port;
 pub mod sampler;
+mod sources;
 pub mod sysfs;
+#[cfg(test)]
+mod tests;

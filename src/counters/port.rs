@@ -1,21 +1,28 @@
-//! Reads one port's counters, and turns each pair of readings into changes.
+//! One reading of one port.
 
-use std::{
-    collections::BTreeMap,
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
 use super::{
-    meaning::{self, TRAFFIC},
-    sysfs::{self, PortId},
+    adapter::Adapter,
+    catalogue::{self, Meaning, Signal},
+    sysfs::PortId,
 };
 use crate::text::Text;
 
-/// On mlx5 this file alone renews the cached snapshot, so reading it first saves a firmware query for each of the rest.
-const READ_FIRST: &str = "hw_counters/rx_write_requests";
+/// The names of a port's sent and received bytes, best source first. Those in one row are added.
+const TRAFFIC: [(&[&str], &[&str]); 6] = [
+    (&["counters_ext/port_xmit_data_64"], &["counters_ext/port_rcv_data_64"]),
+    (&["counters/port_xmit_data"], &["counters/port_rcv_data"]),
+    (&["hw_counters/tx_bytes"], &["hw_counters/rx_bytes"]),
+    (
+        &["hw_counters/ip4OutOctets", "hw_counters/ip6OutOctets"],
+        &["hw_counters/ip4InOctets", "hw_counters/ip6InOctets"],
+    ),
+    (&["hw_counters/tx_bytes_cnt"], &["hw_counters/rx_bytes_cnt"]),
+    (&["statistics/tx_bytes"], &["statistics/rx_bytes"]),
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -23,165 +30,115 @@ pub enum Status {
     Ok,
     Gauge,
     Pegged,
+    /// Its latest read has not returned.
+    Stale,
     #[serde(other)]
     Unavailable,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Counter {
     pub value: Option<u64>,
     /// Unknown on a first reading and after a reset.
     pub delta: Option<u64>,
+    /// The time that `delta` covers. Slow sources skip some rounds, and have zero of both then.
+    pub seconds: f32,
     pub status: Status,
 }
 
+impl Counter {
+    pub fn rise(&self) -> Option<u64> {
+        self.delta.filter(|delta| *delta > 0)
+    }
+
+    /// Devices cache their counters for some milliseconds, so a very short time gives no true rate.
+    pub fn per_second(&self) -> Option<f64> {
+        self.delta.filter(|_| self.seconds >= 0.05).map(|delta| delta as f64 / f64::from(self.seconds))
+    }
+}
+
+/// A process, or a part of the kernel, that has QPs on a port.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Owner {
+    pub pid: Option<u32>,
+    pub name: Text,
+    pub qps: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct PortReading {
     pub id: PortId,
+    /// `active`, `down`, `init`, `armed` or `gone`.
     pub state: Option<Text>,
     pub rate_gbps: Option<f64>,
+    pub adapter: Arc<Adapter>,
     /// Since the previous reading.
     pub seconds: f64,
     pub counters: BTreeMap<Text, Counter>,
+    /// Nothing where nobody asked, or the kernel would not say.
+    pub owners: Option<Vec<Owner>>,
 }
 
 impl PortReading {
+    pub fn meaning(&self, name: &str) -> &'static Meaning {
+        catalogue::lookup(self.adapter.driver.as_deref(), name)
+    }
+
+    pub fn is_stale(&self) -> bool {
+        self.counters.values().any(|counter| counter.status == Status::Stale)
+    }
+
+    pub fn risen(&self) -> impl Iterator<Item = (&Text, u64)> {
+        self.counters.iter().filter_map(|(name, counter)| Some((name, counter.rise()?)))
+    }
+
+    pub fn has_signal(&self, signal: Signal) -> bool {
+        self.counters
+            .iter()
+            .any(|(name, counter)| counter.status == Status::Ok && self.meaning(name).signal == Some(signal))
+    }
+
     /// Bits per second sent and received, where the port counts bytes.
     pub fn traffic(&self) -> Option<(f64, f64)> {
         let rate = |names: &[&str]| -> Option<f64> {
             let bits = |name: &&str| {
-                Some(self.counters.get(&Text::from(*name))?.delta? as f64 * meaning::of(name).unit.bits()?)
+                let counter = self.counters.get(*name).filter(|counter| counter.status == Status::Ok)?;
+                Some(counter.per_second()? * self.meaning(name).step_bits()?)
             };
-            Some(names.iter().map(bits).sum::<Option<f64>>()? / self.seconds)
+            names.iter().map(bits).sum()
         };
-        TRAFFIC.iter().find_map(|(sent, received)| rate(sent).zip(rate(received)))
-    }
-}
-
-struct Source {
-    name: Text,
-    /// Dropped after a failed read: on some adapters each failure adds a line to the kernel log.
-    path: Option<PathBuf>,
-    previous: Option<u64>,
-}
-
-pub struct PortReader {
-    id: PortId,
-    root: PathBuf,
-    sources: Vec<Source>,
-    previous: Option<Instant>,
-}
-
-fn change(name: &str, before: Option<u64>, now: u64) -> (Option<u64>, Status) {
-    const WRAP: u64 = 1 << 32;
-    let meaning = meaning::of(name);
-    let delta = before.and_then(|before| {
-        // Drivers' own counters may be 32 bits wide and wrap. Any other fall is a reset.
-        let wrapped = meaning.ceiling.is_none() && (WRAP / 4 * 3..WRAP).contains(&before) && now < WRAP / 4;
-        if wrapped { Some(now + WRAP - before) } else { now.checked_sub(before) }
-    });
-    match meaning.ceiling {
-        _ if meaning.is_gauge => (None, Status::Gauge),
-        Some(ceiling) if now == ceiling => (delta.filter(|delta| *delta > 0), Status::Pegged),
-        _ => (delta, Status::Ok),
-    }
-}
-
-impl PortReader {
-    pub fn new(root: &Path, id: PortId) -> Self {
-        Self { id, root: root.to_owned(), sources: Vec::new(), previous: None }
+        // An interface leaves hardware RDMA out, and holds other traffic.
+        let own = &TRAFFIC[..TRAFFIC.len() - usize::from(self.id.port.is_some())];
+        own.iter().find_map(|(sent, received)| rate(sent).zip(rate(received)))
     }
 
-    fn find_sources(&self) -> Vec<Source> {
-        let port = self.id.folder(&self.root);
-        let in_folder = |folder: &'static str| {
-            let files = sysfs::list(port.join(folder)).into_iter().filter(|file| file != "lifespan");
-            files.map(move |file| format!("{folder}/{file}"))
+    /// Packets per second sent and received.
+    pub fn packets(&self) -> Option<(f64, f64)> {
+        let rate = |signal: Signal| {
+            let mut by_source: BTreeMap<&str, f64> = BTreeMap::new();
+            for (name, counter) in self.counters.iter().filter(|(name, _)| !name.starts_with("ethtool/")) {
+                if let Some(rate) = counter.per_second().filter(|_| self.meaning(name).signal == Some(signal)) {
+                    *by_source.entry(name.split('/').next().unwrap_or("")).or_default() += rate;
+                }
+            }
+            by_source.into_values().reduce(f64::max)
         };
-        let names = ["hw_counters", "counters", "counters_ext", "statistics"].into_iter().flat_map(in_folder);
-        let mut sources: Vec<Source> =
-            names.map(|name| Source { path: Some(port.join(&name)), name: name.into(), previous: None }).collect();
-        sources.sort_by_key(|source| &*source.name != READ_FIRST);
-        sources
+        rate(Signal::PacketsOut).zip(rate(Signal::PacketsIn))
     }
 
-    pub fn read(&mut self, now: Instant) -> PortReading {
-        let state = self.id.state(&self.root);
-        // A device that went away may come back, with other counters.
-        if self.sources.iter().all(|source| source.path.is_none()) && (state.is_none() || self.sources.is_empty()) {
-            self.sources = self.find_sources();
+    /// Makes this reading cover the one before it too.
+    pub fn extend_back(&mut self, earlier: &Self) {
+        self.seconds += earlier.seconds;
+        for (name, counter) in &mut self.counters {
+            match (counter.delta, earlier.counters.get(name).map(|earlier| (earlier.delta, earlier.seconds))) {
+                (Some(later), Some((Some(delta), seconds))) => {
+                    (counter.delta, counter.seconds) = (Some(later.saturating_add(delta)), counter.seconds + seconds);
+                }
+                // A rise that was seen is kept, with its own time, across a reset or a stall.
+                (None, Some((delta, seconds))) => (counter.delta, counter.seconds) = (delta, seconds),
+                _ => {}
+            }
         }
-        let read = |source: &mut Source| {
-            let value = source.path.as_ref().and_then(sysfs::read).and_then(|text| text.parse().ok());
-            let before = std::mem::replace(&mut source.previous, value);
-            source.path.take_if(|_| value.is_none());
-            let (delta, status) =
-                value.map_or((None, Status::Unavailable), |value| change(&source.name, before, value));
-            (source.name.clone(), Counter { value, delta, status })
-        };
-        PortReading {
-            id: self.id.clone(),
-            rate_gbps: state.as_ref().filter(|state| &***state == "active").and_then(|_| self.id.rate_gbps(&self.root)),
-            state,
-            seconds: self.previous.replace(now).map_or(0.0, |previous| (now - previous).as_secs_f64()),
-            counters: self.sources.iter_mut().map(read).collect(),
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::{fs, time::Duration};
-
-    use super::*;
-
-    /// Reads a synthetic port twice, a second apart; each file has its two contents.
-    fn twice(files: &[(&str, &str, &str)]) -> PortReading {
-        let root = tempfile::tempdir().unwrap();
-        let id = PortId { device: "dev0".into(), port: Some(1) };
-        let write = |name: &str, text: &str| {
-            let path = id.folder(root.path()).join(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, format!("{text}\n")).unwrap();
-        };
-        write("state", "4: ACTIVE");
-        let (mut reader, start) = (PortReader::new(root.path(), id.clone()), Instant::now());
-        files.iter().for_each(|(name, first, _)| write(name, first));
-        assert_eq!(reader.read(start).traffic(), None);
-        files.iter().for_each(|(name, _, second)| write(name, second));
-        reader.read(start + Duration::from_secs(1))
-    }
-
-    fn counter(name: &str, first: &str, second: &str) -> (Option<u64>, Status) {
-        let counter = twice(&[(name, first, second)]).counters[&Text::from(name)];
-        (counter.delta, counter.status)
-    }
-
-    #[test]
-    fn port_data_counts_words_and_drivers_count_bytes() {
-        let words = twice(&[("counters/port_xmit_data", "7", "250000007"), ("counters/port_rcv_data", "0", "0")]);
-        assert_eq!(words.traffic(), Some((8e9, 0.0)));
-        let bytes = twice(&[("hw_counters/tx_bytes", "0", "1000"), ("hw_counters/rx_bytes", "0", "0")]);
-        assert_eq!(bytes.traffic(), Some((8000.0, 0.0)));
-    }
-
-    #[test]
-    fn wraps_resets_and_pegs_never_make_a_spike() {
-        assert_eq!(counter("hw_counters/rx_write_requests", "4294967290", "4"), (Some(10), Status::Ok));
-        assert_eq!(counter("hw_counters/rx_write_requests", "5000", "4"), (None, Status::Ok));
-        assert_eq!(counter("counters/port_xmit_data", "4294967290", "4"), (None, Status::Ok));
-        assert_eq!(counter("counters/link_downed", "255", "255"), (None, Status::Pegged));
-        assert_eq!(counter("hw_counters/active_qps", "3", "9"), (None, Status::Gauge));
-    }
-
-    #[test]
-    fn a_counter_that_failed_once_is_left_alone() {
-        assert_eq!(counter("counters/symbol_error", "N/A (no PMA)", "3"), (None, Status::Unavailable));
-    }
-
-    #[test]
-    fn lifespan_is_no_counter_and_a_rate_may_have_decimals() {
-        let port = twice(&[("hw_counters/lifespan", "10", "10"), ("rate", "", "2.5 Gb/sec (1X SDR)")]);
-        assert_eq!((port.counters.len(), port.rate_gbps), (0, Some(2.5)));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    io::Read,
     path::{Path, PathBuf},
 };
 
@@ -26,6 +27,27 @@ pub fn read(path: impl AsRef<Path>) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(path).ok()?).trim().to_owned())
 }
 
+/// In three system calls, since a host has thousands of these to read each second.
+pub fn read_counter(path: &Path) -> Option<u64> {
+    let mut digits = [0; 32];
+    let len = fs::File::open(path).ok()?.read(&mut digits).ok()?;
+    str::from_utf8(&digits[..len]).ok()?.trim().parse().ok()
+}
+
+/// The 2.5 of `2.5 Gb/sec (1X SDR)`, if it is above zero.
+pub fn leading_number(path: impl AsRef<Path>) -> Option<f64> {
+    read(path)?.split_whitespace().next()?.parse().ok().filter(|number: &f64| *number > 0.0 && number.is_finite())
+}
+
+pub fn interfaces(root: &Path) -> Vec<PortId> {
+    let is_interface = |id: &PortId| id.folder(root).is_dir();
+    list(root.join("class/net"))
+        .into_iter()
+        .map(|name| PortId { device: name.into(), port: None })
+        .filter(is_interface)
+        .collect()
+}
+
 /// The names in a folder, sorted.
 pub fn list(folder: impl AsRef<Path>) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -45,7 +67,11 @@ pub fn rdma_ports(root: &Path) -> Vec<PortId> {
 
 impl PortId {
     pub fn device_folder(&self, root: &Path) -> PathBuf {
-        root.join(if self.port.is_some() { "class/infiniband" } else { "class/net" }).join(&*self.device)
+        let class = root.join(if self.port.is_some() { "class/infiniband" } else { "class/net" });
+        // The name that is shown has lost its control characters.
+        let was_changed = self.device.contains(char::REPLACEMENT_CHARACTER);
+        let raw = was_changed.then(|| list(&class).into_iter().find(|raw| Text::from(raw.as_str()) == self.device));
+        class.join(raw.flatten().as_deref().unwrap_or(&self.device))
     }
 
     pub fn folder(&self, root: &Path) -> PathBuf {
@@ -67,11 +93,10 @@ impl PortId {
 
     /// A port that is down may still claim a rate, so ask only of an active one.
     pub fn rate_gbps(&self, root: &Path) -> Option<f64> {
-        let rate: f64 = match self.port {
-            Some(_) => read(self.folder(root).join("rate"))?.split_whitespace().next()?.parse().ok()?,
-            None => read(self.folder(root).join("speed"))?.parse::<f64>().ok()? / 1e3,
-        };
-        (rate > 0.0 && rate.is_finite()).then_some(rate)
+        match self.port {
+            Some(_) => leading_number(self.folder(root).join("rate")),
+            None => Some(leading_number(self.folder(root).join("speed"))? / 1e3),
+        }
     }
 
     pub fn numa_node(&self, root: &Path) -> Option<u32> {

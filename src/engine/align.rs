@@ -59,6 +59,7 @@ impl Aligner {
             }
             joined.elapsed_ns = joined.elapsed_ns.max(source.latest.elapsed_ns);
             joined.totals.sent = joined.totals.sent.saturating_add(source.latest.totals.sent);
+            joined.totals.waited_ns = joined.totals.waited_ns.saturating_add(source.latest.totals.waited_ns);
             joined.totals.received = joined.totals.received.saturating_add(source.latest.totals.received);
         }
         Some(joined)
@@ -73,7 +74,7 @@ mod tests {
     fn sample(tenths: u64, sent: u64) -> Sample {
         Sample {
             elapsed_ns: tenths * SAMPLE_NANOS,
-            totals: Totals { sent, received: 0 },
+            totals: Totals { sent, ..Totals::default() },
             latency: [sent].into_iter().collect(),
         }
     }

@@ -21,7 +21,11 @@ impl Default for Moments {
     }
 }
 
+/// Samples below this many nanoseconds are only counted at first: at such rates, more would slow the test.
+const SHORT_NANOS: usize = 2048;
+
 pub struct Recorder {
+    short: Box<[u64; SHORT_NANOS]>,
     histogram: Histogram<u64>,
     min: u64,
     max: u64,
@@ -43,7 +47,8 @@ impl Recorder {
 
     fn new(digits: u8) -> Self {
         let histogram = Histogram::new_with_max(HIGHEST_NANOS, digits).expect("the bounds are constant and valid");
-        let mut recorder = Self { histogram, min: 0, max: 0, sum: 0, sum_of_squares: 0 };
+        let mut recorder =
+            Self { short: Box::new([1; SHORT_NANOS]), histogram, min: 0, max: 0, sum: 0, sum_of_squares: 0 };
         // This also touches every page, so that the timed loop takes no fault.
         recorder.clear();
         recorder
@@ -51,6 +56,14 @@ impl Recorder {
 
     #[inline(always)]
     pub fn record(&mut self, nanos: u64, samples: u64) {
+        match self.short.get_mut(nanos as usize) {
+            Some(count) => *count += samples,
+            None => self.enter(nanos, samples),
+        }
+    }
+
+    #[inline(never)]
+    fn enter(&mut self, nanos: u64, samples: u64) {
         self.histogram.saturating_record_n(nanos, samples);
         self.min = self.min.min(nanos);
         self.max = self.max.max(nanos);
@@ -60,12 +73,18 @@ impl Recorder {
     }
 
     fn clear(&mut self) {
+        self.short.fill(0);
         self.histogram.reset();
         (self.min, self.max, self.sum, self.sum_of_squares) = (u64::MAX, 0, 0, 0);
     }
 
     /// Everything recorded so far; the recorder starts again empty.
     pub fn take(&mut self) -> Distribution {
+        for nanos in 0..SHORT_NANOS {
+            if self.short[nanos] > 0 {
+                self.enter(nanos as u64, self.short[nanos]);
+            }
+        }
         if self.histogram.is_empty() {
             return Distribution::default();
         }

@@ -89,6 +89,11 @@ impl Site {
         }
         Ok(site)
     }
+
+    /// The devices' asynchronous events since the previous call.
+    pub fn alerts(&self) -> Vec<Text> {
+        self.ports.iter().flat_map(verbs::Port::alerts).collect()
+    }
 }
 
 /// The interface of this host that has the address.

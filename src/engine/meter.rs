@@ -178,6 +178,11 @@ impl<C: Clock> Meter<C> {
         }
     }
 
+    #[inline(always)]
+    pub fn waited(&mut self, nanos: u64) {
+        self.totals.waited_ns += nanos;
+    }
+
     pub fn unanswered(&mut self) {
         self.unanswered += 1;
     }

@@ -13,6 +13,8 @@ const COMMANDS: usize = 8;
 pub struct Totals {
     pub sent: u64,
     pub received: u64,
+    /// The time in which a sender had nothing to do but wait for the device.
+    pub waited_ns: u64,
 }
 
 /// Cumulative totals, and the latencies since the previous sample.

@@ -54,6 +54,14 @@ pub trait Transport {
 
     fn flush(&mut self, lane: usize) -> Result<()>;
 
+    /// Posts one signalled request on the first lane. `now` is read as late as it can be, and its time is returned.
+    #[inline(always)]
+    fn post_timed(&mut self, ticket: Ticket, now: impl FnOnce() -> u64) -> Result<u64> {
+        let posted = now();
+        self.post(0, 1, Some(ticket))?;
+        self.flush(0).map(|()| posted)
+    }
+
     fn poll_completions(&mut self, completions: &mut Vec<Ticket>) -> Result<()>;
 
     fn poll_arrivals(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()>;

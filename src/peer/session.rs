@@ -3,6 +3,7 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
+    sync::Arc,
     time::Duration,
 };
 
@@ -22,6 +23,7 @@ use super::{
     wire::{Message, Wanted},
 };
 use crate::{
+    counters::sampler::Survey,
     engine::{
         crew::{Crew, Terms},
         endpoint::{Site, interface_of, source_toward},
@@ -32,11 +34,11 @@ use crate::{
         verbs::Wishes,
     },
     failure::{Failure, Result},
-    text::{Text, host_name},
+    text::Text,
     timeline::{
         event::{self, Event, Feed, NoticeKind, Whose},
         measurement::Measurement,
-        segment::{End, Segment, SweepPoint},
+        segment::{End, Meeting, Segment, SweepPoint},
     },
 };
 
@@ -83,6 +85,11 @@ pub(super) async fn choose_site(carrier: Carrier, placement: &Placement, wishes:
 
 pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(super::peer_lost)?
+}
+
+pub(super) fn survey(site: &Site, end: &End, placement: &Placement) -> Survey {
+    let (site, ports) = (site.clone(), end.ports());
+    Survey { alerts: Box::new(move || site.alerts()), ..Survey::of(&placement.sysfs, move || ports.clone()) }
 }
 
 async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
@@ -216,8 +223,18 @@ impl Session {
             }
         };
         site.notes.iter().chain(&notes).for_each(|note| feed.notice(NoticeKind::Note, note.clone()));
-        let here = End { host: host_name(), endpoints: site.endpoints.clone(), engines: Vec::new() };
+        let here = End::here(site.endpoints.clone(), &placement.sysfs);
+        feed.send(Event::Met(Arc::new(Meeting {
+            here: here.clone(),
+            peer: peer.clone(),
+            is_local: target.host.is_none(),
+        })));
         Ok(Self { crew: None, far, site, placement, budget: Budget::trusting(), here, peer, own_server })
+    }
+
+    /// This end's ports and devices.
+    pub fn survey(&self) -> Survey {
+        survey(&self.site, &self.here, &self.placement)
     }
 
     pub fn peer_kind(&self) -> PeerKind {

@@ -94,6 +94,7 @@ impl Readings {
             let totals = Totals {
                 sent: sample.totals.sent * u64::from(sent),
                 received: sample.totals.received * u64::from(received),
+                waited_ns: sample.totals.waited_ns * u64::from(sent),
             };
             self.aligner.push(source, Sample { totals, ..sample });
         } else if sample.latency.count() > 0 {
@@ -110,7 +111,8 @@ impl Readings {
         let plan = &self.segment.plan;
         let window = plan.margin_ns..plan.length.nanos().map_or(u64::MAX, |nanos| nanos.saturating_sub(plan.margin_ns));
         while let Some(Sample { elapsed_ns, totals, latency }) = self.aligner.pop() {
-            let reading = Reading { elapsed_ns, messages: totals.sent.saturating_add(totals.received), latency };
+            let messages = totals.sent.saturating_add(totals.received);
+            let reading = Reading { elapsed_ns, messages, waited_ns: totals.waited_ns, latency };
             self.extremes.add(&reading, window.clone());
             self.feed.iter().for_each(|feed| feed.send(Event::Reading(reading.clone())));
         }

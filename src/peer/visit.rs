@@ -10,12 +10,11 @@ use tokio::{
 use super::{
     control::Control,
     server::{HANDSHAKE, ServerConfig, Shared},
-    session::choose_site,
+    session::{choose_site, survey},
     traffic::{self, Halt, Run},
     wire::{Message, Wanted},
 };
 use crate::{
-    counters::sampler::Sampler,
     engine::{
         crew::{Crew, Terms},
         endpoint::Site,
@@ -28,10 +27,10 @@ use crate::{
         worker::Greeting as Nonce,
     },
     failure::{Cause, Failure, Result},
-    text::{Text, host_name},
+    text::Text,
     timeline::{
         event::{Event, Feed, Whose},
-        segment::{End, Segment},
+        segment::{End, Meeting, Segment},
     },
 };
 
@@ -61,23 +60,36 @@ impl<'a> Visit<'a> {
             return Err(Control::out_of_turn());
         };
         let (site, placement) = Self::locate(&self.shared.config, &wanted, reached).await?;
-        let end = End { host: host_name(), endpoints: site.endpoints.clone(), engines: Vec::new() };
+        let end = End::here(site.endpoints.clone(), &placement.sysfs);
         self.control.send(Message::Located { end: end.clone(), notes: site.notes.clone() });
         let (feed, outbox) = (self.feed.clone(), self.control.outbox().clone());
-        let _sampler = Sampler::start(&placement.sysfs, end.ports(), move |observation| {
+        let sampler = survey(&site, &end, &placement).start(move |observation| {
             outbox.offer(Message::Observed { observation: observation.clone() });
             feed.send(Event::Observed(Whose::Here, observation));
         });
+        let served = self.run_plans(wanted.transport, &end, &site, &placement).await;
+        sampler.finish().await;
+        served
+    }
+
+    async fn run_plans(&mut self, transport: Carrier, end: &End, site: &Site, placement: &Placement) -> Result<()> {
         let mut index = 0;
         loop {
             match self.control.receive().await {
-                Ok(Message::Prepare { plan, mtu, end: client, keys }) if plan.transport == wanted.transport => {
+                Ok(Message::Prepare { plan, mtu, end: client, keys }) if plan.transport == transport => {
                     self.release().await;
                     let peer = End { host: format!("{} ({})", client.host, self.address).into(), ..client };
+                    if index == 0 {
+                        self.feed.send(Event::Met(Arc::new(Meeting {
+                            here: end.clone(),
+                            peer: peer.clone(),
+                            is_local: false,
+                        })));
+                    }
                     let (here, side, peer_kind) = (end.clone(), Side::Server, PeerKind::Ours);
                     let segment =
                         Segment { index, plan: *plan, side, here, peer, peer_kind, is_local: false, sweep: None };
-                    self.prepare(segment, mtu, &keys, &site, &placement).await?;
+                    self.prepare(segment, mtu, &keys, site, placement).await?;
                     index += 1;
                 }
                 Ok(Message::Start { length, warm_up }) => {

@@ -1,5 +1,7 @@
 //! Our own protocol's messages. docs/protocol.md describes the order in which they pass.
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{
@@ -72,7 +74,7 @@ pub enum Message {
         sample: Sample,
     },
     Observed {
-        observation: Observation,
+        observation: Arc<Observation>,
     },
     Finish,
     Abort,

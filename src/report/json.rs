@@ -2,15 +2,18 @@
 
 use std::time::{Duration, SystemTime};
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::tally::Interval;
 use crate::{
-    counters::port::PortReading,
+    counters::port::{Counter, PortReading},
     engine::{distribution::Distribution, loops::PeerKind},
     failure::Failure,
+    text::Text,
     timeline::{
-        event::NoticeKind,
+        event::Whose,
+        finding::{Ceiling, Finding},
         measurement::{Figures, Measurement},
         segment::Segment,
     },
@@ -63,7 +66,7 @@ pub fn interval(interval: &Interval) -> Object {
     ("interval", joined([head, figures(&interval.figures), json!({ "latency_ns": interval.latency.summary() })]))
 }
 
-pub fn result(measurement: &Measurement, shows_peak: bool) -> Object {
+pub fn result(measurement: &Measurement, ceiling: Option<&Ceiling>, shows_peak: bool) -> Object {
     let (segment, plan) = (&measurement.segment, &measurement.segment.plan);
     let head = json!({ "segment": segment.index, "direction": plan.direction });
     let shape = json!({ "size": plan.size, "qps": plan.qps, "tx_depth": plan.tx_depth, "post_list": plan.post_list });
@@ -81,6 +84,7 @@ pub fn result(measurement: &Measurement, shows_peak: bool) -> Object {
         "worst_gbps": giga(worst.map(|worst| measurement.bits(worst.per_second))),
         "worst_at_s": worst.map(|worst| worst.elapsed_ns as f64 / 1e9),
         "target_gbps": giga(measurement.target_per_second().map(|messages| measurement.bits(messages))),
+        "ceiling_gbps": giga(ceiling.map(|ceiling| ceiling.bits_per_second)),
         "cpu_ns_per_message": measurement.cpu_nanos_per_message(),
         "atomic_sum": measurement.atomic_sum,
         "verified": plan.verify && measurement.is_complete,
@@ -106,22 +110,42 @@ pub fn parts(measurement: &Measurement) -> impl Iterator<Item = Object> {
     })
 }
 
-pub fn port(reading: &PortReading) -> Object {
+pub fn port(whose: Whose, reading: &PortReading, is_chosen: impl Fn(&str) -> bool) -> Object {
     let traffic = reading.traffic();
+    let counter = |(name, counter): (&Text, &Counter)| {
+        (name.to_string(), json!({ "value": counter.value, "delta": counter.delta, "status": counter.status }))
+    };
     let fields = json!({
+        "end": whose,
         "device": reading.id.device,
         "port": reading.id.port,
         "state": reading.state,
         "rate_gbps": reading.rate_gbps,
         "tx_gbps": giga(traffic.map(|(sent, _)| sent)),
         "rx_gbps": giga(traffic.map(|(_, received)| received)),
-        "counters": reading.counters,
+        "qp_owners": reading.owners,
+        "counters": reading.counters.iter().filter(|(name, _)| is_chosen(name)).map(counter).collect::<Map<String, Value>>(),
     });
     ("port", fields)
 }
 
-pub fn event(elapsed: Duration, kind: NoticeKind, message: &str) -> Object {
-    ("event", json!({ "elapsed_s": elapsed.as_secs_f64(), "kind": kind.name(), "message": message }))
+pub fn finding(finding: &Finding) -> Object {
+    let port = finding.subject.port.as_ref();
+    let fields = json!({
+        "id": finding.id,
+        "severity": finding.severity,
+        "end": finding.subject.whose,
+        "device": port.map(|port| &port.device),
+        "port": port.and_then(|port| port.port),
+        "message": finding.message,
+        "evidence": finding.evidence,
+        "next_step": finding.next_step,
+    });
+    ("finding", fields)
+}
+
+pub fn event(elapsed: Duration, kind: impl Serialize, message: &str) -> Object {
+    ("event", json!({ "elapsed_s": elapsed.as_secs_f64(), "kind": kind, "message": message }))
 }
 
 pub fn error(failure: &Failure) -> Object {

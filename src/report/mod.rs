@@ -1,8 +1,10 @@
 //! The timeline's events as lines: plain text for people, JSON for programs.
 
+pub mod checkup;
 pub mod inventory;
 mod json;
 mod plain;
+mod ports;
 mod tally;
 
 use std::{
@@ -13,7 +15,10 @@ use std::{
 
 use self::tally::RunTally;
 use crate::{
-    counters::sampler::Observation,
+    counters::{
+        catalogue::{self, Severity},
+        sampler::Observation,
+    },
     failure::{Cause, Failure},
     text::{Text, host_name},
     timeline::event::{Entry, Event, NoticeKind, Whose},
@@ -29,6 +34,8 @@ pub struct Reporter {
     format: Format,
     period: Duration,
     shows_peak: bool,
+    /// The counters that `-W` asked for, each with whether its name has been checked. None stands for all.
+    chosen: Vec<(Text, bool)>,
     host: Text,
     /// By client; a run of our own is number zero.
     runs: HashMap<u64, RunTally>,
@@ -37,11 +44,15 @@ pub struct Reporter {
 impl Reporter {
     /// `period` is the time between interval lines; `Duration::MAX` gives none.
     pub fn new(format: Format, period: Duration) -> Self {
-        Self { format, period, shows_peak: true, host: host_name(), runs: HashMap::new() }
+        Self { format, period, shows_peak: true, chosen: Vec::new(), host: host_name(), runs: HashMap::new() }
     }
 
     pub fn with_peak(self, shows_peak: bool) -> Self {
         Self { shows_peak, ..self }
+    }
+
+    pub fn with_counters(self, chosen: &[String]) -> Self {
+        Self { chosen: chosen.iter().map(|name| (name.trim().into(), false)).collect(), ..self }
     }
 
     /// For a failure that belongs to no run.
@@ -55,44 +66,76 @@ impl Reporter {
 
     /// Results go to `out`. Notes and failures go to `errors`, and in JSON to `out` as well.
     pub fn report(&mut self, entry: &Entry, out: &mut impl Write, errors: &mut impl Write) -> io::Result<()> {
-        let (is_json, period) = (self.format == Format::Json, self.period);
-        let run = self.runs.entry(entry.client).or_default();
+        let Said { text, objects, remarks } = self.say(entry);
         let label = if entry.client == 0 { String::new() } else { format!("[{}] ", entry.client) };
-        let (mut text, mut objects, mut host) = (String::new(), Vec::new(), self.host.clone());
+        remarks.iter().try_for_each(|remark| writeln!(errors, "{label}{remark}"))?;
+        if self.format == Format::Json {
+            for (host, object) in objects {
+                writeln!(out, "{}", json::line(object, entry.time, host.as_ref().unwrap_or(&self.host), entry.client))?;
+            }
+        } else {
+            text.lines().try_for_each(|line| writeln!(out, "{label}{line}"))?;
+        }
+        out.flush()
+    }
+
+    fn say(&mut self, entry: &Entry) -> Said {
+        let (run, mut said) = (self.runs.entry(entry.client).or_default(), Said::default());
+        let elapsed = entry.at.saturating_sub(run.started);
         match &entry.event {
             Event::Connecting(..) => *run = RunTally { started: entry.at, ..RunTally::default() },
+            Event::Watching(end) => {
+                (*run, self.host) =
+                    (RunTally { started: entry.at, is_watch: true, ..RunTally::default() }, end.host.clone());
+                said.text.extend((self.period != Duration::MAX).then(ports::heading));
+            }
+            Event::Met(meeting) => {
+                (run.peer_host, self.host) = (Some(meeting.peer.host.clone()), meeting.here.host.clone())
+            }
             Event::Began(segment) => {
                 run.begin(segment.clone());
-                text = plain::opening(segment, period != Duration::MAX);
-                objects.extend((segment.index == 0).then(|| json::start(segment)));
+                said.text = plain::opening(segment, self.period != Duration::MAX);
+                said.add((segment.index == 0).then(|| json::start(segment)));
             }
+            Event::Ceiling(ceiling) => run.ceiling = Some(ceiling.clone()),
             Event::Reading(reading) => {
-                if let Some(interval) = run.add(reading, period) {
-                    text = plain::interval(&interval);
-                    objects.push(json::interval(&interval));
+                if let Some(interval) = run.add(reading, self.period) {
+                    said.text = plain::interval(&interval);
+                    said.add([json::interval(&interval)]);
                 }
             }
             Event::Ended(measurement) => {
-                objects.extend(run.rest().as_ref().map(json::interval));
-                objects.extend(json::parts(measurement));
-                objects.push(json::result(measurement, self.shows_peak));
-                text = plain::summary(measurement, run, self.shows_peak);
+                said.add(run.rest().as_ref().map(json::interval));
+                said.add(json::parts(measurement).chain([json::result(
+                    measurement,
+                    run.ceiling.as_ref(),
+                    self.shows_peak,
+                )]));
+                said.text = plain::summary(measurement, run, self.shows_peak);
             }
-            Event::Observed(whose, Observation::Port(reading)) => {
-                if let Some(line) = run.add_port(*whose, reading, period) {
-                    objects.push(json::port(&line));
-                    host = run.peer_host().filter(|_| *whose == Whose::Peer).unwrap_or(host);
-                }
+            Event::Observed(whose, observation) => {
+                return self.say_of_ports(entry.client, elapsed, *whose, observation);
             }
-            Event::Observed(Whose::Here, Observation::Cpu(reading)) => run.add_cpu(reading),
+            Event::Found(finding) => {
+                said.objects.push((Some(finding.subject.host.clone()), json::finding(finding)));
+                said.text.extend((finding.severity > Severity::Info).then(|| plain::finding(finding)));
+            }
+            Event::Cleared(finding) => {
+                let message = format!("{} at {} has ended", finding.id, finding.subject);
+                said.add([json::event(elapsed, "finding-cleared", &message)]);
+                said.text.extend((finding.severity >= Severity::Warn).then(|| format!("over  {message}\n")));
+            }
             Event::Notice(kind, message) => {
-                objects.push(json::event(entry.at.saturating_sub(run.started), *kind, message));
+                said.add([json::event(elapsed, kind, message)]);
                 match kind {
-                    NoticeKind::Note if !is_json => writeln!(errors, "{label}note: {message}")?,
-                    NoticeKind::Listening | NoticeKind::ClientCame | NoticeKind::ClientLeft => {
-                        text = format!("{message}\n")
+                    NoticeKind::Note => {
+                        said.remarks.extend((self.format == Format::Plain).then(|| format!("note: {message}")))
                     }
-                    _ => {}
+                    NoticeKind::Listening | NoticeKind::ClientCame | NoticeKind::ClientLeft => {
+                        said.text = format!("{message}\n")
+                    }
+                    NoticeKind::PlanChanged | NoticeKind::Paused | NoticeKind::Resumed => {}
+                    _ => said.text = format!("event {message}\n"),
                 }
             }
             Event::Failed(failure) => {
@@ -100,19 +143,72 @@ impl Reporter {
                 if let Some(moved) = run.what_moved().filter(|_| failure.cause == Cause::NoResponse) {
                     failure.message = format!("{}; {moved}", failure.message).into();
                 }
-                objects.push(json::error(&failure));
-                writeln!(errors, "{label}{failure}")?;
+                said.add([json::error(&failure)]);
+                said.remarks.push(failure.to_string());
             }
-            Event::Finished => drop(self.runs.remove(&entry.client)),
-            Event::Observed(Whose::Peer, Observation::Cpu(_)) | Event::Probe { .. } => {}
+            Event::Finished => {
+                said.text.extend(
+                    run.rises(Whose::Here, true).filter(|_| run.is_watch).map(|rises| format!("errors: {rises}\n")),
+                );
+                self.runs.remove(&entry.client);
+            }
+            Event::Probe { .. } => {}
         }
-        if is_json {
-            objects
-                .into_iter()
-                .try_for_each(|object| writeln!(out, "{}", json::line(object, entry.time, &host, entry.client)))?;
-        } else {
-            text.lines().try_for_each(|line| writeln!(out, "{label}{line}"))?;
+        said
+    }
+
+    fn say_of_ports(&mut self, client: u64, elapsed: Duration, whose: Whose, observation: &Observation) -> Said {
+        let (run, mut said) = (self.runs.entry(client).or_default(), Said::default());
+        observation.cpu.iter().filter(|_| whose == Whose::Here).for_each(|cpu| run.add_cpu(cpu));
+        for (wanted, is_checked) in self.chosen.iter_mut().filter(|(_, is_checked)| !is_checked && whose == Whose::Here)
+        {
+            *is_checked = true;
+            if !observation
+                .ports
+                .iter()
+                .flat_map(|port| port.counters.keys())
+                .any(|name| catalogue::is_chosen(wanted, name))
+            {
+                said.remarks.push(format!(
+                    "note: no port here has a counter named {wanted}. `rdmascope watch --count 1 --json` lists them."
+                ));
+            }
         }
-        out.flush()
+        let is_chosen = |name: &str| {
+            self.chosen.is_empty() || self.chosen.iter().any(|(wanted, _)| catalogue::is_chosen(wanted, name))
+        };
+        let choice = (!self.chosen.is_empty()).then_some(&is_chosen as &dyn Fn(&str) -> bool);
+        for reading in &observation.ports {
+            let Some(line) = run.add_port(whose, reading, self.period) else { continue };
+            match (self.format, run.is_watch) {
+                (Format::Json, _) => said.objects.push((
+                    run.peer_host.clone().filter(|_| whose == Whose::Peer),
+                    json::port(whose, &line, is_chosen),
+                )),
+                (Format::Plain, true) => {
+                    said.text += &ports::row(elapsed.as_secs_f64(), &line, choice);
+                    said.text.extend(run.has_new_owners(&line).then(|| ports::owners(&line)));
+                }
+                (Format::Plain, false) => {
+                    said.text.extend(choice.map(|choice| ports::chosen(whose.name(), &line, choice)))
+                }
+            }
+        }
+        said
+    }
+}
+
+/// What there is to say of one entry.
+#[derive(Default)]
+struct Said {
+    text: String,
+    /// Each with the host that it describes, where that may not be this one.
+    objects: Vec<(Option<Text>, json::Object)>,
+    remarks: Vec<String>,
+}
+
+impl Said {
+    fn add(&mut self, objects: impl IntoIterator<Item = json::Object>) {
+        self.objects.extend(objects.into_iter().map(|object| (None, object)));
     }
 }

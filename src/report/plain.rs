@@ -5,6 +5,7 @@ use crate::{
     engine::{distribution::Distribution, endpoint::Endpoint, loops::PeerKind, plan::Direction},
     timeline::{
         event::Whose,
+        finding::Finding,
         measurement::{Extreme, Figures, Measurement},
         parts::PartKind,
         segment::{End, Segment},
@@ -76,6 +77,18 @@ pub fn interval(interval: &Interval) -> String {
     }
 }
 
+pub fn finding(finding: &Finding) -> String {
+    let next_step =
+        if finding.next_step.is_empty() { String::new() } else { format!("      next step: {}\n", finding.next_step) };
+    format!(
+        "{:<5} {}: {}\n      evidence: {}\n{next_step}",
+        finding.severity.name(),
+        finding.id,
+        finding.message,
+        finding.evidence
+    )
+}
+
 fn percentiles(latency: &Distribution) -> Option<String> {
     let summary = latency.summary()?;
     let named = [
@@ -116,6 +129,18 @@ pub fn summary(measurement: &Measurement, run: &mut RunTally, shows_peak: bool) 
         "target",
         target.map(|(target, achieved)| {
             format!("{}, achieved {:.2}%", units::bit_rate(measurement.bits(target)), achieved / target * 100.0)
+        }),
+    );
+    let reached = run.ceiling.as_ref().zip(total.bits_per_second());
+    add(
+        "ceiling",
+        reached.map(|(ceiling, bits)| {
+            format!(
+                "{}, reached {:.1}%: {}",
+                units::bit_rate(ceiling.bits_per_second),
+                bits / ceiling.bits_per_second * 100.0,
+                ceiling.basis
+            )
         }),
     );
     let at = |extreme: Extreme| {

@@ -3,11 +3,17 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use crate::{
-    counters::{cpu::CpuReading, meaning, port::PortReading, sysfs::PortId},
-    engine::{distribution::Distribution, meter::SAMPLE_NANOS},
+    counters::{
+        catalogue,
+        cpu::CpuReading,
+        port::{Owner, PortReading},
+        sysfs::PortId,
+    },
+    engine::{distribution::Distribution, meter::SAMPLE_NANOS, plan::Carrier},
     text::Text,
     timeline::{
         event::{Reading, Whose},
+        finding::Ceiling,
         measurement::{Figures, Measurement},
         segment::Segment,
     },
@@ -15,7 +21,7 @@ use crate::{
 };
 
 /// A peer chooses how many ports and counters it reports.
-const MOST_PORTS: usize = 64;
+const MOST_PORTS: usize = 512;
 const MOST_COUNTERS: usize = 4096;
 
 pub struct Interval {
@@ -29,12 +35,17 @@ pub struct Interval {
 pub struct RunTally {
     pub started: Duration,
     pub segment: Option<Arc<Segment>>,
+    pub ceiling: Option<Ceiling>,
+    pub peer_host: Option<Text>,
+    pub is_watch: bool,
+    /// The processes that were last said to have QPs on each port.
+    pub(super) owners: BTreeMap<PortId, Vec<Owner>>,
     /// The totals at the previous line, and the latest.
     pub(super) reported: (u64, u64),
     pub(super) latest: Reading,
     pub(super) ports: BTreeMap<(Whose, PortId), PortReading>,
-    /// How far each counter has risen during the run.
-    pub(super) moved: BTreeMap<(Whose, Text), u64>,
+    /// How far each counter has risen during the run, and whether that means trouble.
+    pub(super) moved: BTreeMap<(Whose, Text), (u64, bool)>,
     pub(super) host_busy: (f32, u32),
     /// The points of a sweep so far.
     pub(super) points: Vec<Measurement>,
@@ -44,10 +55,7 @@ impl RunTally {
     pub fn begin(&mut self, segment: Arc<Segment>) {
         (self.segment, self.reported, self.latest, self.host_busy) =
             (Some(segment), (0, 0), Reading::default(), (0.0, 0));
-    }
-
-    pub fn peer_host(&self) -> Option<Text> {
-        self.segment.as_ref().map(|segment| segment.peer.host.clone())
+        self.ceiling = None;
     }
 
     /// Returns an interval when one is full.
@@ -76,30 +84,32 @@ impl RunTally {
 
     /// Returns a reading that covers the time since that port's previous line, when one is due.
     pub fn add_port(&mut self, whose: Whose, reading: &PortReading, period: Duration) -> Option<PortReading> {
-        let mut joined = reading.clone();
-        for (name, counter) in &reading.counters {
-            if let Some(delta) = counter.delta.filter(|delta| *delta > 0 && self.moved.len() < MOST_COUNTERS) {
-                let total = self.moved.entry((whose, name.clone())).or_default();
-                *total = total.saturating_add(delta);
-            }
+        for (name, rise) in reading.risen().take(MOST_COUNTERS.saturating_sub(self.moved.len())) {
+            let (total, _) =
+                self.moved.entry((whose, name.clone())).or_insert_with(|| (0, reading.meaning(name).is_trouble()));
+            *total = total.saturating_add(rise);
         }
-        let key = (whose, reading.id.clone());
+        if period == Duration::MAX {
+            return None;
+        }
+        let (key, mut joined) = ((whose, reading.id.clone()), reading.clone());
         if let Some(earlier) = self.ports.remove(&key) {
-            joined.seconds += earlier.seconds;
-            for (name, counter) in &mut joined.counters {
-                counter.delta = counter
-                    .delta
-                    .zip(earlier.counters.get(name).and_then(|earlier| earlier.delta))
-                    .map(|(a, b)| a.saturating_add(b));
-            }
+            joined.extend_back(&earlier);
         }
-        if joined.seconds >= period.as_secs_f64() * 0.9 {
-            return Some(joined).filter(|joined| !joined.counters.is_empty());
+        let period = period.as_secs_f64();
+        if joined.seconds >= period - (period / 2.0).min(0.25) || (self.is_watch && joined.seconds == 0.0) {
+            return Some(joined).filter(|joined| self.is_watch || !joined.counters.is_empty());
         }
         if joined.seconds > 0.0 && self.ports.len() < MOST_PORTS {
             self.ports.insert(key, joined);
         }
         None
+    }
+
+    /// Whether other processes have QPs on the port than when this was last asked.
+    pub fn has_new_owners(&mut self, reading: &PortReading) -> bool {
+        let owners: Vec<Owner> = reading.owners.iter().flatten().filter(|owner| owner.pid.is_some()).cloned().collect();
+        self.owners.insert(reading.id.clone(), owners.clone()).unwrap_or_default() != owners
     }
 
     pub fn add_cpu(&mut self, reading: &CpuReading) {
@@ -110,11 +120,17 @@ impl RunTally {
         (self.host_busy.1 > 0).then(|| self.host_busy.0 / self.host_busy.1 as f32)
     }
 
+    /// Otherwise the interface's traffic is not the test's.
+    fn is_tcp(&self) -> bool {
+        self.segment.as_ref().is_some_and(|segment| segment.plan.transport == Carrier::Tcp)
+    }
+
     /// `name +12, name +3`, trouble first.
     pub fn rises(&self, whose: Whose, only_trouble: bool) -> Option<String> {
         let mut rises: Vec<(bool, &str, u64)> = (self.moved.iter())
             .filter(|((side, _), _)| *side == whose)
-            .map(|((_, name), rise)| (!meaning::of(name).is_trouble, name.rsplit('/').next().unwrap_or(name), *rise))
+            .filter(|((_, name), (_, is_trouble))| *is_trouble || self.is_tcp() || !name.starts_with("statistics/"))
+            .map(|((_, name), (rise, is_trouble))| (!is_trouble, catalogue::short(name), *rise))
             .filter(|(is_ordinary, ..)| !(only_trouble && *is_ordinary))
             .collect();
         rises.sort();

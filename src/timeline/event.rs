@@ -8,9 +8,14 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::{measurement::Measurement, segment::Segment};
+use super::{
+    finding::{Ceiling, Finding},
+    measurement::Measurement,
+    segment::{End, Meeting, Segment},
+};
 use crate::{
     counters::sampler::Observation,
     engine::{distribution::Distribution, plan::Test},
@@ -21,10 +26,23 @@ use crate::{
 /// Past this many unread events, those that only add resolution are left out.
 const MOST_UNREAD: usize = 4096;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Whose {
     Here,
     Peer,
+}
+
+impl Whose {
+    pub const BOTH: [Self; 2] = [Self::Here, Self::Peer];
+
+    pub fn other(self) -> Self {
+        if self == Self::Here { Self::Peer } else { Self::Here }
+    }
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Here { "here" } else { "peer" }
+    }
 }
 
 /// Totals since the segment began, and the latencies since the previous reading.
@@ -32,38 +50,36 @@ pub enum Whose {
 pub struct Reading {
     pub elapsed_ns: u64,
     pub messages: u64,
+    /// The time in which the sending engines only waited, added over all of them.
+    pub waited_ns: u64,
     pub latency: Distribution,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum NoticeKind {
-    Note,
     PlanChanged,
     Paused,
     Resumed,
     Listening,
+    #[serde(rename = "client-connected")]
     ClientCame,
     ClientLeft,
-}
-
-impl NoticeKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Note => "note",
-            Self::PlanChanged => "plan-changed",
-            Self::Paused => "paused",
-            Self::Resumed => "resumed",
-            Self::Listening => "listening",
-            Self::ClientCame => "client-connected",
-            Self::ClientLeft => "client-left",
-        }
-    }
+    PortChanged,
+    DeviceEvent,
+    #[serde(other)]
+    Note,
 }
 
 #[derive(Clone, Debug)]
 pub enum Event {
     Connecting(Test, Option<Text>),
+    /// Counters only, with no test.
+    Watching(Arc<End>),
+    /// Both ends have chosen their ports.
+    Met(Arc<Meeting>),
     Began(Arc<Segment>),
+    Ceiling(Ceiling),
     Reading(Reading),
     /// Round trips of the probe: on the idle link, or since its previous event.
     Probe {
@@ -71,11 +87,21 @@ pub enum Event {
         latency: Distribution,
     },
     Ended(Arc<Measurement>),
-    Observed(Whose, Observation),
+    Observed(Whose, Arc<Observation>),
+    Found(Arc<Finding>),
+    /// Its evidence has not been seen for a while.
+    Cleared(Arc<Finding>),
     Notice(NoticeKind, Text),
     Failed(Failure),
     /// Nothing more comes of this run, and all that it held is free.
     Finished,
+}
+
+impl Event {
+    /// It only adds resolution.
+    pub fn is_detail(&self) -> bool {
+        matches!(self, Self::Reading(_) | Self::Observed(..) | Self::Probe { .. })
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -116,19 +142,26 @@ impl Feed {
         self.origin.elapsed()
     }
 
+    /// A second stream on the same clock.
+    pub fn sibling(&self) -> (Self, Entries) {
+        let (sibling, entries) = feed();
+        (Self { origin: self.origin, ..sibling }, entries)
+    }
+
     pub fn send(&self, event: Event) {
+        self.forward(Entry { at: self.now(), time: SystemTime::now(), client: self.client, event });
+    }
+
+    pub fn forward(&self, entry: Entry) {
         // Strangers decide how many events a server has, so there is a limit for the other kinds too.
-        let is_detail = matches!(event, Event::Reading(_) | Event::Observed(..) | Event::Probe { .. });
-        let most = if is_detail {
-            MOST_UNREAD
-        } else if self.client > 0 {
-            4 * MOST_UNREAD
-        } else {
-            usize::MAX
+        let most = match entry.client {
+            _ if entry.event.is_detail() => MOST_UNREAD,
+            0 => usize::MAX,
+            _ => 4 * MOST_UNREAD,
         };
         if self.unread.load(Ordering::Relaxed) < most {
             self.unread.fetch_add(1, Ordering::Relaxed);
-            let _ = self.entries.send(Entry { at: self.now(), time: SystemTime::now(), client: self.client, event });
+            let _ = self.entries.send(entry);
         }
     }
 

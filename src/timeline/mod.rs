@@ -1,6 +1,7 @@
 //! Everything that has happened, in the form that the console draws. Times are seconds since the program started.
 
 pub mod event;
+pub mod finding;
 pub mod host;
 pub mod inventory;
 pub mod measurement;
@@ -15,10 +16,11 @@ use std::{collections::VecDeque, sync::Arc};
 
 use self::{
     event::{Entry, Event, NoticeKind, Reading, Whose},
+    finding::{Ceiling, Finding},
     host::HostHistory,
     measurement::{Figures, Measurement},
     segment::Segment,
-    series::{Heat, Series},
+    series::{Heat, Series, Sketch},
 };
 use crate::{
     engine::{distribution::Distribution, meter::SAMPLE_NANOS, plan::Test},
@@ -28,12 +30,14 @@ use crate::{
 
 const MOST_NOTICES: usize = 1000;
 const MOST_RESULTS: usize = 1000;
+const MOST_EPISODES: usize = 1000;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Status {
     #[default]
     Idle,
     Connecting(Test, Option<Text>),
+    Watching,
     Running,
     Paused,
     Done,
@@ -66,6 +70,14 @@ impl Record {
     }
 }
 
+/// A finding, for as long as it held.
+#[derive(Clone)]
+pub struct Episode {
+    pub finding: Arc<Finding>,
+    pub began: f64,
+    pub ended: Option<f64>,
+}
+
 /// The latest segment, running or not.
 #[derive(Clone)]
 pub struct Current {
@@ -76,6 +88,7 @@ pub struct Current {
     pub rate: Option<f64>,
     pub latency: Distribution,
     pub probe: Distribution,
+    pub ceiling: Option<Ceiling>,
     recent: VecDeque<(u64, u64)>,
 }
 
@@ -88,6 +101,7 @@ pub struct Timeline {
     pub run_span: (f64, Option<f64>),
     pub current: Option<Current>,
     pub throughput: Series,
+    pub ceiling: Sketch,
     pub message_rate: Series,
     pub p50: Series,
     pub p99: Series,
@@ -97,6 +111,11 @@ pub struct Timeline {
     pub idle_probe: Option<Distribution>,
     pub here: HostHistory,
     pub peer: HostHistory,
+    /// Since when the counters' changes are added up.
+    pub baseline: f64,
+    /// The host whose counters are watched, where there is no test.
+    pub watched: Option<Text>,
+    pub episodes: VecDeque<Episode>,
     pub notices: VecDeque<Notice>,
     pub results: VecDeque<Record>,
 }
@@ -115,7 +134,27 @@ impl Timeline {
         match &entry.event {
             Event::Connecting(test, host) => {
                 (self.status, self.current, self.idle_probe) = (Status::Connecting(*test, host.clone()), None, None);
-                (self.here.movers, self.peer) = Default::default();
+                (self.peer, self.baseline) = (HostHistory::default(), at);
+                self.here.forget_ports();
+                self.episodes.iter_mut().for_each(|episode| episode.ended = episode.ended.or(Some(at)));
+            }
+            Event::Watching(end) => {
+                (self.status, self.watched, self.run_span) = (Status::Watching, Some(end.host.clone()), (at, None))
+            }
+            Event::Met(_) => {}
+            Event::Ceiling(ceiling) => {
+                self.current.iter_mut().for_each(|current| current.ceiling = Some(ceiling.clone()))
+            }
+            Event::Found(finding) => match self.open_episode(finding) {
+                Some(episode) => episode.finding = finding.clone(),
+                None => push_bounded(
+                    &mut self.episodes,
+                    Episode { finding: finding.clone(), began: at, ended: None },
+                    MOST_EPISODES,
+                ),
+            },
+            Event::Cleared(finding) => {
+                self.open_episode(finding).into_iter().for_each(|episode| episode.ended = Some(at))
             }
             Event::Began(segment) => self.begin(segment, at),
             Event::Reading(reading) => self.add(reading),
@@ -164,6 +203,27 @@ impl Timeline {
         }
     }
 
+    fn open_episode(&mut self, finding: &Finding) -> Option<&mut Episode> {
+        self.episodes.iter_mut().rfind(|episode| episode.ended.is_none() && episode.finding.is_same_as(finding))
+    }
+
+    /// Those that still hold come first, the gravest at the top; then the rest, the latest first.
+    pub fn episodes_by_weight(&self) -> Vec<&Episode> {
+        let mut episodes: Vec<&Episode> = self.episodes.iter().rev().collect();
+        episodes.sort_by_key(|episode| std::cmp::Reverse(episode.ended.is_none().then_some(episode.finding.severity)));
+        episodes
+    }
+
+    pub fn host(&self, whose: Whose) -> &HostHistory {
+        if whose == Whose::Here { &self.here } else { &self.peer }
+    }
+
+    pub fn reset_baseline(&mut self) {
+        self.baseline = self.now;
+        self.here.reset_baseline();
+        self.peer.reset_baseline();
+    }
+
     fn begin(&mut self, segment: &Arc<Segment>, at: f64) {
         if segment.index == 0 {
             (self.run, self.run_span) = (self.run + 1, (at, None));
@@ -176,6 +236,7 @@ impl Timeline {
             rate: None,
             latency: Distribution::default(),
             probe: Distribution::default(),
+            ceiling: None,
             recent: [(0, 0)].into(),
         });
     }
@@ -205,6 +266,7 @@ impl Timeline {
             sample.bits_per_second().zip(sample.per_second()).filter(|_| since == 0 || sample.nanos >= SAMPLE_NANOS / 2)
         {
             self.throughput.add(span.clone(), bits);
+            current.ceiling.iter().for_each(|ceiling| self.ceiling.add(span.clone(), ceiling.bits_per_second));
             self.message_rate.add(span.clone(), messages);
         }
         if let Some(summary) = reading.latency.summary() {
@@ -218,7 +280,7 @@ impl Timeline {
     }
 
     pub fn is_active(&self) -> bool {
-        matches!(self.status, Status::Connecting(..) | Status::Running | Status::Paused)
+        matches!(self.status, Status::Connecting(..) | Status::Watching | Status::Running | Status::Paused)
     }
 
     /// The results of each sweep so far, by run.

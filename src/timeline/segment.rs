@@ -1,17 +1,19 @@
 //! A stretch of a run with one plan: the whole run, a sweep point, or the time between two changes.
 
+use std::path::Path;
+
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    counters::sysfs::PortId,
+    counters::{host::HostFacts, sysfs::PortId},
     engine::{
         endpoint::Endpoint,
         loops::PeerKind,
         plan::{Plan, Side},
         worker::EngineFacts,
     },
-    text::Text,
+    text::{Text, host_name},
     units,
 };
 
@@ -22,9 +24,23 @@ pub struct End {
     pub host: Text,
     pub endpoints: Vec<Endpoint>,
     pub engines: Vec<EngineFacts>,
+    /// Nothing for a stock server.
+    pub facts: Option<HostFacts>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Meeting {
+    pub here: End,
+    pub peer: End,
+    /// Both ends are in this process.
+    pub is_local: bool,
 }
 
 impl End {
+    pub fn here(endpoints: Vec<Endpoint>, sysfs: &Path) -> Self {
+        Self { host: host_name(), endpoints, engines: Vec::new(), facts: Some(HostFacts::read(sysfs)) }
+    }
+
     pub fn devices(&self) -> String {
         self.endpoints.iter().map(Endpoint::to_string).collect::<Vec<_>>().join(",")
     }

@@ -2,9 +2,8 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-/// Seconds that one bucket may cover, in each tier. The last tier reaches back ten days.
-const TIER_SECONDS: [f64; 5] = [0.0, 1.0, 8.0, 64.0, 512.0];
-const BUCKETS: usize = 1800;
+/// Seconds that all of a tier's buckets cover together; in the first, each has one sample. The last is ten days.
+const TIER_SECONDS: [f64; 5] = [0.0, 1800.0, 14_400.0, 115_200.0, 921_600.0];
 
 pub trait Aggregate: Clone {
     fn absorb(&mut self, other: &Self);
@@ -61,23 +60,26 @@ impl Aggregate for Heat {
 }
 
 #[derive(Clone, Debug)]
-pub struct Series<T = Spread> {
+pub struct Series<T = Spread, const BUCKETS: usize = 1800> {
     tiers: [VecDeque<(Range<f64>, T)>; TIER_SECONDS.len()],
 }
 
-impl<T> Default for Series<T> {
+/// A coarser series, for those of which there are hundreds.
+pub type Sketch = Series<Spread, 256>;
+
+impl<T, const BUCKETS: usize> Default for Series<T, BUCKETS> {
     fn default() -> Self {
         Self { tiers: Default::default() }
     }
 }
 
-impl<T: Aggregate> Series<T> {
+impl<T: Aggregate, const BUCKETS: usize> Series<T, BUCKETS> {
     /// `span` is in seconds, and follows those before it.
     pub fn add(&mut self, span: Range<f64>, value: impl Into<T>) {
         let value = value.into();
         for (tier, seconds) in self.tiers.iter_mut().zip(TIER_SECONDS) {
             match tier.back_mut() {
-                Some((covered, bucket)) if span.end - covered.start <= seconds => {
+                Some((covered, bucket)) if span.end - covered.start <= seconds / BUCKETS as f64 => {
                     covered.end = span.end;
                     bucket.absorb(&value);
                 }
@@ -128,6 +130,6 @@ mod tests {
         let columns = series.columns(0.0..86_400.0, 100);
         assert_eq!(columns[0].map(|column| (column.min, column.max)), Some((3.0, 100.0)));
         assert_eq!((columns[52], columns[99].map(|column| column.min)), (None, Some(100.0)));
-        assert!(series.tiers.iter().all(|tier| tier.len() <= BUCKETS));
+        assert!(series.tiers.iter().all(|tier| tier.len() <= 1800));
     }
 }

@@ -12,8 +12,9 @@ use super::{
 };
 use crate::{
     counters::{
+        adapter::Adapter,
         cpu::{Classes, Core, CpuReading},
-        port::{Counter, PortReading, Status},
+        port::{Counter, Owner, PortReading, Status},
         sampler::Observation,
         sysfs::PortId,
     },
@@ -38,7 +39,7 @@ pub fn end(host: &str) -> End {
     };
     let features = Some(Features { extended_posts: true, extended_polls: true, ..Features::default() });
     let engine = EngineFacts { device: "demo0".into(), port: Some(1), core: Some(3), shares_core: false, features };
-    End { host: host.into(), endpoints: vec![endpoint], engines: vec![engine] }
+    End { host: host.into(), endpoints: vec![endpoint], engines: vec![engine], facts: None }
 }
 
 pub fn segment(index: usize, plan: Plan, sweep: Option<SweepPoint>) -> Arc<Segment> {
@@ -49,18 +50,27 @@ pub fn segment(index: usize, plan: Plan, sweep: Option<SweepPoint>) -> Arc<Segme
 /// Half a second of a port, in which each of these counters rose by so much.
 pub fn port(rises: &[(&str, u64)]) -> PortReading {
     let counter = |(name, rise): &(&str, u64)| {
-        ((*name).into(), Counter { value: Some(rise.saturating_mul(1000)), delta: Some(*rise), status: Status::Ok })
+        (
+            (*name).into(),
+            Counter { value: Some(rise.saturating_mul(1000)), delta: Some(*rise), seconds: 0.5, status: Status::Ok },
+        )
     };
     PortReading {
         id: PortId { device: "demo0".into(), port: Some(1) },
         state: Some("active".into()),
         rate_gbps: Some(100.0),
+        adapter: Arc::new(Adapter {
+            driver: Some("mlx5".into()),
+            link_layer: Some("Ethernet".into()),
+            ..Adapter::default()
+        }),
         seconds: 0.5,
         counters: rises.iter().map(counter).collect(),
+        owners: None,
     }
 }
 
-fn cpu() -> CpuReading {
+pub fn cpu() -> CpuReading {
     let core = |number: usize| {
         let classes = Classes {
             user: if number == 3 { 1.0 } else { 0.1 },
@@ -77,7 +87,7 @@ fn cpu() -> CpuReading {
             governor,
         }
     };
-    CpuReading { busy: 0.375, cores: (0..4).map(core).collect(), engines: Some(1.0) }
+    CpuReading { seconds: 0.5, busy: 0.375, cores: (0..4).map(core).collect(), engines: Some(1.0) }
 }
 
 /// Plays a run into a sink, on a clock of its own.
@@ -85,6 +95,7 @@ pub struct Player<Sink: FnMut(Entry)> {
     pub sink: Sink,
     pub at: Duration,
     pub client: u64,
+    pub cpu: Arc<CpuReading>,
     latencies: Vec<Distribution>,
 }
 
@@ -95,12 +106,17 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
         };
         let latencies =
             (0..16).map(|set| (0..400).map(|n| sample(set * 400 + n)).collect::<Distribution>().coarsened()).collect();
-        Self { sink, at: Duration::ZERO, client: 0, latencies }
+        Self { sink, at: Duration::ZERO, client: 0, cpu: Arc::new(cpu()), latencies }
     }
 
     pub fn send(&mut self, event: Event) {
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000) + self.at;
         (self.sink)(Entry { at: self.at, time, client: self.client, event });
+    }
+
+    pub fn observe(&mut self, whose: Whose, port: PortReading) {
+        let observation = Observation { ports: vec![Arc::new(port)], cpu: Some(self.cpu.clone()), alerts: Vec::new() };
+        self.send(Event::Observed(whose, Arc::new(observation)));
     }
 
     /// About 90 Gb/s for large messages, with a dip and lost packets at the 77th sample of every thousand.
@@ -114,7 +130,8 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
             let latency = self.latencies[scramble(sample) as usize % self.latencies.len()].clone();
             messages += if sample % 1000 == 77 { usual / 4 } else { usual - scramble(sample) % (usual / 50 + 1) };
             whole.merge(&latency);
-            let reading = Reading { elapsed_ns: sample * SAMPLE_NANOS, messages, latency };
+            let reading =
+                Reading { elapsed_ns: sample * SAMPLE_NANOS, messages, waited_ns: sample * SAMPLE_NANOS / 2, latency };
             extremes.add(&reading, 0..u64::MAX);
             self.send(Event::Reading(reading));
             if sample % 5 == 0 {
@@ -139,8 +156,7 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
                     ),
                 ];
                 for (whose, rises) in ends {
-                    self.send(Event::Observed(whose, Observation::Port(port(&rises))));
-                    self.send(Event::Observed(whose, Observation::Cpu(cpu())));
+                    self.observe(whose, port(&rises));
                 }
             }
         }
@@ -159,6 +175,43 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
     pub fn complete(&mut self, segment: Arc<Segment>, samples: u64) {
         let measurement = self.play(segment, samples);
         self.send(Event::Ended(Arc::new(measurement)));
+    }
+
+    /// Three ports for this many seconds. The second goes down halfway, and the third has a bad cable.
+    pub fn watch(&mut self, seconds: u64) {
+        self.send(Event::Watching(Arc::new(End { endpoints: Vec::new(), ..end("here") })));
+        for round in 1..=seconds * 2 {
+            self.at += Duration::from_millis(500);
+            let port = |number: u64| {
+                let is_up = number != 1 || round < seconds;
+                let words = (900_000_000 + scramble(round + number) % 400_000_000) * u64::from(is_up);
+                let rises = [
+                    ("counters/port_xmit_data", words),
+                    ("counters/port_rcv_data", words / 3),
+                    ("counters/symbol_error", number / 2 * (round % 3)),
+                ];
+                let (id, state) = (
+                    PortId { device: format!("demo{number}").into(), port: Some(1) },
+                    if is_up { "active" } else { "down" },
+                );
+                let owners = Some(vec![Owner { pid: Some(4242), name: "trainer".into(), qps: 16 }]);
+                Arc::new(PortReading {
+                    id,
+                    state: Some(state.into()),
+                    rate_gbps: is_up.then_some(100.0),
+                    owners,
+                    ..port(&rises)
+                })
+            };
+            self.send(Event::Observed(
+                Whose::Here,
+                Arc::new(Observation {
+                    ports: (0..3).map(port).collect(),
+                    cpu: Some(self.cpu.clone()),
+                    alerts: Vec::new(),
+                }),
+            ));
+        }
     }
 
     /// A sweep, then a run with one change, still going.

@@ -1,7 +1,5 @@
 //! What surrounds the panels: the title, the tabs, the latest notice or failure, and the key hints.
 
-use std::time::Duration;
-
 use ratatui::{
     buffer::Buffer,
     layout::{Margin, Rect},
@@ -9,8 +7,16 @@ use ratatui::{
     widgets::{Paragraph, Widget, Wrap},
 };
 
-use super::{events::notice_line, parts::fitting, scale::span_label, screen::Screen, theme::Theme, view::Scene};
-use crate::{failure::Failure, timeline::Status, units};
+use super::{
+    events::notice_line, findings::headline, parts::fitting, scale::span_label, screen::Screen, theme::Theme,
+    view::Scene,
+};
+use crate::{
+    counters::catalogue::Severity,
+    failure::Failure,
+    timeline::{Notice, Status},
+    units,
+};
 
 pub fn brand(theme: Theme) -> Span<'static> {
     Span::styled(" rdmascope ", theme.selected().bold())
@@ -41,20 +47,20 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
                 (!cores.is_empty()).then(|| vec![Span::styled(format!("  core {}", cores.join(",")), theme.muted())]),
             );
         }
-        _ => {}
+        _ => left.extend(timeline.watched.iter().map(|host| vec![Span::styled(format!(" {host}"), theme.strong())])),
     }
     let (state, style) = match timeline.status {
         Status::Idle if scene.clients.is_some() => ("SERVING", theme.accent()),
         Status::Idle => ("IDLE", theme.muted()),
         Status::Connecting(..) => ("CONNECTING", theme.warning()),
+        Status::Watching => ("● WATCHING", theme.good()),
         Status::Running => ("● RUNNING", theme.good()),
         Status::Paused => ("PAUSED", theme.warning()),
         Status::Done => ("DONE", theme.accent()),
         Status::Failed(_) => ("FAILED", theme.alarm()),
     };
     let seconds = timeline.run_span.1.unwrap_or(timeline.now) - timeline.run_span.0;
-    let clock =
-        timeline.current.as_ref().map(|_| units::clock(Duration::try_from_secs_f64(seconds).unwrap_or_default()) + " ");
+    let clock = (timeline.current.is_some() || scene.is_watch()).then(|| units::clock(seconds) + " ");
     spread(
         left,
         vec![Span::styled(format!(" {state} "), style.bold()), Span::raw(clock.unwrap_or_default())],
@@ -63,15 +69,22 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     );
 }
 
-fn tab_label(screen: Screen) -> String {
-    format!(" {} {screen:?}", screen as usize + 1)
+fn tab_label(scene: &Scene<'_>, screen: Screen) -> String {
+    let open = scene
+        .timeline
+        .episodes
+        .iter()
+        .filter(|episode| episode.ended.is_none() && episode.finding.severity > Severity::Info)
+        .count();
+    let count = if screen == Screen::Findings && open > 0 { format!(" ({open})") } else { String::new() };
+    format!(" {} {screen:?}{count}", screen as usize + 1)
 }
 
 /// The tab that is drawn at this column.
-pub fn tab_at(column: u16) -> Option<Screen> {
+pub fn tab_at(scene: &Scene<'_>, column: u16) -> Option<Screen> {
     let mut end = 0;
-    Screen::ALL.into_iter().find(|screen| {
-        end += tab_label(*screen).len() + 1;
+    scene.screens().iter().copied().find(|screen| {
+        end += tab_label(scene, *screen).len() + 1;
         usize::from(column) < end
     })
 }
@@ -80,14 +93,19 @@ pub fn tabs(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     let (theme, view) = (scene.theme, scene.view);
     let tab = |screen: Screen| {
         let style = if screen == view.screen { theme.accent().bold().underlined() } else { theme.muted() };
-        vec![Span::raw(" "), Span::styled(tab_label(screen).split_off(1), style), Span::raw(" ")]
+        vec![Span::raw(" "), Span::styled(tab_label(scene, screen).split_off(1), style), Span::raw(" ")]
     };
     let place = match view.cursor {
         Some(cursor) => format!("-{}s", units::figure(scene.timeline.now - cursor)),
         None => span_label(view.span()),
     };
     let badge = Span::styled(if view.is_frozen { "FROZEN" } else { "" }, theme.warning().reversed());
-    spread(Screen::ALL.map(tab).into(), vec![badge, Span::styled(format!(" {place} "), theme.muted())], area, buffer);
+    spread(
+        scene.screens().iter().copied().map(tab).collect(),
+        vec![badge, Span::styled(format!(" {place} "), theme.muted())],
+        area,
+        buffer,
+    );
 }
 
 pub fn failure_text(failure: &Failure, theme: Theme) -> Paragraph<'_> {
@@ -103,11 +121,20 @@ pub fn failure_height(failure: &Failure, width: u16) -> u16 {
 }
 
 pub fn notice(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
-    match (&scene.timeline.status, scene.timeline.notices.back()) {
-        (Status::Failed(failure), _) => {
+    let timeline = scene.timeline;
+    let gravest = timeline.episodes_by_weight().into_iter().find(|episode| episode.finding.severity > Severity::Info);
+    // News goes first for a moment, and then gives way to a finding that still holds.
+    let is_news = |notice: &&Notice| {
+        gravest.is_none_or(|episode| {
+            notice.at > episode.began && (episode.ended.is_some() || timeline.now - notice.at < 4.0)
+        })
+    };
+    match (&timeline.status, timeline.notices.back().filter(is_news), gravest) {
+        (Status::Failed(failure), ..) => {
             failure_text(failure, scene.theme).render(area.inner(Margin::new(1, 0)), buffer)
         }
-        (_, Some(notice)) => notice_line(notice, scene.theme).render(area, buffer),
+        (_, Some(notice), _) => notice_line(notice, scene.theme).render(area, buffer),
+        (_, _, Some(episode)) => headline(scene, episode).render(area, buffer),
         _ => {}
     }
 }

@@ -1,7 +1,5 @@
 //! The log of notices, and a server's list of clients.
 
-use std::time::Duration;
-
 use ratatui::{
     style::Style,
     text::{Line, Span},
@@ -23,7 +21,7 @@ pub fn notice_line(notice: &Notice, theme: Theme) -> Line<'_> {
         Some(NoticeKind::PlanChanged | NoticeKind::Paused | NoticeKind::Resumed) => ('▾', theme.warning()),
         Some(_) => ('•', theme.accent()),
     };
-    let time = units::clock(Duration::try_from_secs_f64(notice.at).unwrap_or_default());
+    let time = units::clock(notice.at);
     Line::from(vec![
         Span::styled(format!(" {glyph} "), style),
         Span::styled(format!("{time}  "), theme.muted()),
@@ -36,7 +34,7 @@ pub fn log(scene: &Scene<'_>, frame: Frame<'_>) {
     if notices.is_empty() {
         return placeholder(buffer, inside, "None yet", scene.theme);
     }
-    let skipped = notices.len().saturating_sub(usize::from(inside.height) + scene.view.row);
+    let skipped = notices.len().saturating_sub(usize::from(inside.height) + scene.view.events_back);
     write_lines(buffer, inside, notices.iter().skip(skipped).map(|notice| notice_line(notice, scene.theme)));
 }
 

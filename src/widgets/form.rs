@@ -122,7 +122,7 @@ fn ports(scene: &FormScene<'_>, frame: Frame<'_>) {
     let (inside, buffer) = frame.open("Ports", &[], &[]);
     let Some(ports) = scene.ports else { return placeholder(buffer, inside, "Looking…", theme) };
     let traffic = |id: &PortId| {
-        let (sent, received) = scene.traffic.ports.get(id)?.1.traffic()?;
+        let (sent, received) = scene.traffic.ports.get(id)?.reading.traffic()?;
         Some(format!("↑ {} ↓ {}", units::bit_rate(sent), units::bit_rate(received)))
     };
     let (mut lines, mut chosen_line) = (Vec::new(), 0);

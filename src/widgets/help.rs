@@ -21,7 +21,7 @@ pub fn draw(sections: &[Section<'_>], scrolled: usize, theme: Theme, area: Rect,
     for (heading, keys) in sections {
         lines.push(Line::styled(format!(" {heading}"), theme.strong()));
         lines.extend(keys.iter().map(|(key, what)| {
-            Line::from(vec![Span::styled(format!(" {key:>8}  "), theme.accent()), Span::raw(*what)])
+            Line::from(vec![Span::styled(format!(" {key:>9}  "), theme.accent()), Span::raw(*what)])
         }));
     }
     let columns = ((area.width.saturating_sub(2)) / COLUMN).clamp(1, 2);

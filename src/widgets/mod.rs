@@ -1,15 +1,18 @@
 //! The console's panels. Each draws borrowed data into a rectangle, and does no I/O.
 
 mod chrome;
+pub mod counter_table;
 mod counters;
 mod cpu;
 mod events;
+mod findings;
 pub mod form;
 mod heat_map;
 pub mod help;
 mod histogram;
 mod parts;
 mod plot;
+mod ports;
 mod runs;
 mod scale;
 pub mod screen;

@@ -10,7 +10,8 @@ use ratatui::{
 };
 
 use super::{
-    chrome, counters, cpu, events, heat_map, histogram, parts::Frame, plot, runs, sweep, time_charts, view::Scene,
+    chrome, counter_table, counters, cpu, events, findings, heat_map, histogram, parts::Frame, plot, ports, runs,
+    sweep, time_charts, view::Scene,
 };
 use crate::timeline::Status;
 
@@ -23,13 +24,13 @@ pub enum Screen {
     Counters,
     Host,
     Sweep,
-    Events,
+    Findings,
     Runs,
 }
 
 impl Screen {
     pub const ALL: [Self; 7] =
-        [Self::Live, Self::Latency, Self::Counters, Self::Host, Self::Sweep, Self::Events, Self::Runs];
+        [Self::Live, Self::Latency, Self::Counters, Self::Host, Self::Sweep, Self::Findings, Self::Runs];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +43,15 @@ pub enum Panel {
     CpuOverTime,
     Histogram,
     Percentiles,
+    Ports,
+    PortTraffic,
+    Adapter,
+    Owners,
     Counters,
+    CounterTable,
+    Explanation,
+    Findings,
+    Evidence,
     Cpu,
     Cores,
     Engines,
@@ -66,6 +75,14 @@ impl Panel {
             Self::Histogram => histogram::histogram,
             Self::Percentiles => histogram::percentiles,
             Self::Counters => counters::draw,
+            Self::CounterTable => counter_table::table,
+            Self::Explanation => counter_table::explanation,
+            Self::Ports => ports::list,
+            Self::PortTraffic => ports::traffic,
+            Self::Adapter => ports::adapter,
+            Self::Owners => ports::owners,
+            Self::Findings => findings::list,
+            Self::Evidence => findings::detail,
             Self::Cpu => cpu::summary,
             Self::Cores => cpu::cores,
             Self::Engines => cpu::cost,
@@ -83,7 +100,12 @@ impl Panel {
     pub fn time_area(self, area: Rect) -> Option<Rect> {
         let has_time = matches!(
             self,
-            Self::Throughput | Self::MessageRate | Self::LatencyOverTime | Self::HeatMap | Self::CpuOverTime
+            Self::Throughput
+                | Self::MessageRate
+                | Self::LatencyOverTime
+                | Self::HeatMap
+                | Self::CpuOverTime
+                | Self::PortTraffic
         );
         has_time.then(|| plot::data_area(area.inner(Margin::new(1, 1)), plot::GUTTER))
     }
@@ -98,8 +120,17 @@ fn bands(scene: &Scene<'_>, body: Rect) -> Vec<Band> {
     let (is_tall, is_short) = (body.height >= 30, body.height < 13);
     let (first, second) =
         if scene.is_latency_test() { (LatencyOverTime, MessageRate) } else { (Throughput, MessageRate) };
+    let first = if scene.is_watch() { PortTraffic } else { first };
+    let ports = scene.timeline.here.ports.len().clamp(1, 999) as u16;
     let cores = scene.timeline.here.cpu.as_ref().map_or(0, |reading| reading.cores.len().min(999) as u16);
     let mut bands = match scene.view.screen {
+        Screen::Live if scene.is_watch() => {
+            let list = (Length((ports + 3).min(body.height * 3 / 5)), Ports, None);
+            match body.height.saturating_sub(ports + 3) {
+                0..14 => vec![list, (Fill(1), Counters, Some((Owners, 32)))],
+                _ => vec![list, (Fill(3), first, Some((Adapter, 32))), (Fill(2), Counters, Some((Owners, 32)))],
+            }
+        }
         Screen::Live if is_tall => vec![
             (Fill(6), first, Some((Histogram, side))),
             (Fill(4), if scene.is_latency_test() { HeatMap } else { second }, Some((Percentiles, side))),
@@ -116,13 +147,16 @@ fn bands(scene: &Scene<'_>, body: Rect) -> Vec<Band> {
         Screen::Latency => {
             vec![(Fill(1), Histogram, Some((Percentiles, body.width * 11 / 20))), (Fill(1), HeatMap, None)]
         }
-        Screen::Counters => vec![(Fill(2), Counters, None), (Fill(1), first, None)],
+        Screen::Counters if is_tall => {
+            vec![(Fill(3), CounterTable, None), (Length(5), Explanation, None), (Fill(1), first, None)]
+        }
+        Screen::Counters => vec![(Fill(1), CounterTable, None), (Length(6), Explanation, None)],
         Screen::Host => vec![
             (Length((cores + 3).clamp(4, (body.height * 3 / 5).max(4))), Cores, None),
-            (Fill(1), CpuOverTime, Some((Engines, 33))),
+            (Fill(1), CpuOverTime, Some((Engines, 33)).filter(|_| !scene.is_watch())),
         ],
         Screen::Sweep => vec![(Fill(1), SweepChart, Some((SweepTable, if body.width >= 130 { 49 } else { 25 })))],
-        Screen::Events => vec![(Fill(1), Events, None)],
+        Screen::Findings => vec![(Fill(1), Findings, None), (Length(8), Evidence, None), (Fill(1), Events, None)],
         Screen::Runs => {
             vec![(Fill(4), Runs, None), (Fill(5), Comparison, Some((Shares, body.width.saturating_sub(48))))]
         }

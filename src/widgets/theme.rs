@@ -3,6 +3,8 @@
 use clap::ValueEnum;
 use ratatui::style::{Color, Style};
 
+use crate::counters::catalogue::Severity;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Palette {
     Dark,
@@ -71,6 +73,16 @@ impl Theme {
 
     pub fn alarm(self) -> Style {
         self.colour(203, 160).bold()
+    }
+
+    /// A glyph tells it too.
+    pub fn severity(self, severity: Severity) -> (char, Style) {
+        match severity {
+            Severity::Info => ('·', self.muted()),
+            Severity::Note => ('•', self.accent()),
+            Severity::Warn => ('!', self.warning().bold()),
+            Severity::Crit => ('✖', self.alarm()),
+        }
     }
 
     pub fn selected(self) -> Style {

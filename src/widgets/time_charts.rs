@@ -10,10 +10,11 @@ use super::{
     view::Scene,
 };
 use crate::{
+    counters::catalogue::Severity,
     timeline::{
-        Status,
-        event::NoticeKind,
-        series::{Series, Spread},
+        Episode, Notice, Status,
+        event::{NoticeKind, Whose},
+        series::{Series, Sketch, Spread},
     },
     units,
 };
@@ -23,19 +24,34 @@ pub fn time_plot(scene: &Scene<'_>, inside: Rect, y: Scale, buffer: &mut Buffer)
     Plot::new(inside, GUTTER, x, y, scene.theme, buffer)
 }
 
-/// Changes of plan, failures and the cursor.
+/// Changes of plan and of state, findings, failures and the cursor.
 pub fn mark(scene: &Scene<'_>, plot: &Plot, buffer: &mut Buffer) {
     let (window, theme) = (scene.window(), scene.theme);
-    for notice in scene.timeline.notices.iter().filter(|notice| window.contains(&notice.at)) {
+    // A watch draws one port of many.
+    let port = scene.chosen_port(Whose::Here).filter(|_| scene.is_watch()).map(|port| &port.reading.id);
+    let is_about_it = |notice: &Notice| port.is_none_or(|port| notice.message.contains(&format!(" {port} ")));
+    for notice in scene.timeline.notices.iter().filter(|notice| window.contains(&notice.at) && is_about_it(notice)) {
         let (label, style) = match notice.kind {
             Some(NoticeKind::PlanChanged | NoticeKind::Paused | NoticeKind::Resumed) => {
                 (&*notice.message, theme.warning())
             }
+            Some(NoticeKind::PortChanged) => (notice.message.rsplit(' ').next().unwrap_or(""), theme.accent()),
+            Some(NoticeKind::DeviceEvent) => ("event", theme.accent()),
             None => ("failed", theme.alarm()),
             Some(_) => continue,
         };
         plot.rule(notice.at, "┊", style, buffer);
         write(buffer, plot.area, plot.column(notice.at), plot.area.y, &format!("▾{label} "), style);
+    }
+    for Episode { finding, began, .. } in &scene.timeline.episodes {
+        if finding.severity >= Severity::Warn
+            && window.contains(began)
+            && port.is_none_or(|port| finding.subject.port.as_ref() == Some(port))
+        {
+            let (glyph, style) = theme.severity(finding.severity);
+            plot.rule(*began, "┊", style, buffer);
+            write(buffer, plot.area, plot.column(*began), plot.area.y + 1, &format!("{glyph} {} ", finding.id), style);
+        }
     }
     if let Some(cursor) = scene.view.cursor {
         for row in plot.area.rows() {
@@ -67,10 +83,11 @@ fn trace(plot: &mut Plot, columns: &[Option<Spread>], ink: Ink) {
 }
 
 /// `scale` gets the least and the most that is in view, and how many steps fit.
-fn chart(
+pub fn chart<const BUCKETS: usize>(
     scene: &Scene<'_>,
     (inside, buffer): (Rect, &mut Buffer),
-    lines: &[(&Series, Ink)],
+    lines: &[(&Series<Spread, BUCKETS>, Ink)],
+    ceiling: Option<&Sketch>,
     scale: impl Fn(f64, f64, usize) -> Scale,
 ) {
     let dots = usize::from(data_area(inside, GUTTER).width) * 2;
@@ -82,11 +99,20 @@ fn chart(
     else {
         return placeholder(buffer, inside, nothing_yet(scene), scene.theme);
     };
+    // A ceiling far above would flatten the curve; the title still gives the share.
+    let mut ceiling = ceiling.map(|ceiling| ceiling.columns(scene.window(), dots)).unwrap_or_default();
+    ceiling.iter_mut().for_each(|column| *column = column.filter(|spread| spread.max <= most * 4.0));
+    let most = ceiling.iter().flatten().map(|spread| spread.max).fold(most, f32::max);
     let Some(mut plot) =
         time_plot(scene, inside, scale(least.into(), most.into(), usize::from(inside.height / 2)), buffer)
     else {
         return;
     };
+    for (x, spread) in
+        ceiling.iter().enumerate().filter_map(|(x, spread)| spread.filter(|_| x % 4 < 2).map(|spread| (x, spread)))
+    {
+        plot.stroke(x, plot.dot_y(spread.max.into()), plot.dot_y(spread.max.into()), scene.theme.muted());
+    }
     for (columns, (_, ink)) in columns.iter().zip(lines) {
         trace(&mut plot, columns, *ink);
         plot.paint(scene.theme, buffer);
@@ -115,9 +141,14 @@ fn present_rates(scene: &Scene<'_>) -> (Option<f64>, Option<f64>) {
 pub fn throughput(scene: &Scene<'_>, frame: Frame<'_>) {
     let (timeline, theme, (messages, bits)) = (scene.timeline, scene.theme, present_rates(scene));
     let limit = timeline.current.as_ref().and_then(|current| current.segment.plan.rate);
+    let ceiling =
+        timeline.current.as_ref().and_then(|current| current.ceiling.as_ref()).filter(|_| scene.view.cursor.is_none());
+    let share =
+        ceiling.zip(bits).map(|(ceiling, bits)| format!("{} of ceiling", percent(bits / ceiling.bits_per_second)));
     let figures = [
         (figure(scene, &timeline.throughput, bits, units::bit_rate), theme.throughput().line.bold()),
         (figure(scene, &timeline.message_rate, messages, units::message_rate), theme.messages().line),
+        (share.filter(|_| limit.is_none()).unwrap_or_default(), theme.muted()),
         (limit.map(|limit| format!("limit {limit}")).unwrap_or_default(), theme.muted()),
     ];
     let in_view = timeline.throughput.over(scene.window());
@@ -126,7 +157,7 @@ pub fn throughput(scene: &Scene<'_>, frame: Frame<'_>) {
             .map(|(name, bits)| (name, units::bit_rate(bits.into())))
     });
     let opened = frame.open("Throughput", &figures, footer.as_ref().map_or(&[], |footer| footer));
-    chart(scene, opened, &[(&timeline.throughput, theme.throughput())], |_, most, steps| {
+    chart(scene, opened, &[(&timeline.throughput, theme.throughput())], Some(&timeline.ceiling), |_, most, steps| {
         Scale::from_zero(most * 1.08, steps, units::bit_rate)
     });
 }
@@ -140,7 +171,9 @@ pub fn message_rate(scene: &Scene<'_>, frame: Frame<'_>) {
         &[(figure(scene, series, present_rates(scene).0, units::message_rate), ink.line.bold())],
         total.as_slice(),
     );
-    chart(scene, opened, &[(series, ink)], |_, most, steps| Scale::from_zero(most * 1.08, steps, units::message_rate));
+    chart(scene, opened, &[(series, ink)], None, |_, most, steps| {
+        Scale::from_zero(most * 1.08, steps, units::message_rate)
+    });
 }
 
 pub fn latency(scene: &Scene<'_>, frame: Frame<'_>) {
@@ -159,7 +192,7 @@ pub fn latency(scene: &Scene<'_>, frame: Frame<'_>) {
     let rates = present_rates(scene).0.map(|messages| ("rate", units::message_rate(messages)));
     let opened = frame.open("Latency", &named.each_ref().map(legend), rates.as_slice());
     let lines: Vec<(&Series, Ink)> = named.iter().rev().map(|(_, series, ink)| (*series, *ink)).collect();
-    chart(scene, opened, &lines, Scale::latency);
+    chart(scene, opened, &lines, None, Scale::latency);
 }
 
 pub fn cpu(scene: &Scene<'_>, frame: Frame<'_>) {
@@ -174,7 +207,7 @@ pub fn cpu(scene: &Scene<'_>, frame: Frame<'_>) {
         lines.push((&timeline.peer.busy, peer));
         figures.push(legend("peer", &timeline.peer.busy, peer));
     }
-    chart(scene, frame.open("All cores", &figures, &[]), &lines, |_, most, steps| {
+    chart(scene, frame.open("All cores", &figures, &[]), &lines, None, |_, most, steps| {
         Scale::from_zero(most.max(0.02), steps, percent)
     });
 }

@@ -1,14 +1,19 @@
 //! What the user has chosen to look at.
 
-use std::ops::Range;
+use std::{collections::BTreeSet, ops::Range};
 
 use super::{
     screen::{Panel, Screen},
     theme::Theme,
 };
-use crate::timeline::{
-    Timeline,
-    series::{Series, Spread},
+use crate::{
+    text::Text,
+    timeline::{
+        Timeline,
+        event::Whose,
+        host::PortHistory,
+        series::{Series, Spread},
+    },
 };
 
 const SPANS: [f64; 13] =
@@ -32,7 +37,15 @@ pub struct View {
     pub row: usize,
     /// The run and segment that others are compared with.
     pub baseline: Option<(usize, usize)>,
+    pub events_back: usize,
     pub overlays_sweeps: bool,
+    /// Which of each end's ports is shown in detail.
+    pub port: usize,
+    pub search: String,
+    pub is_typing: bool,
+    pub shows_only_movers: bool,
+    /// Counters that stay on the Live screen.
+    pub pins: BTreeSet<Text>,
 }
 
 impl View {
@@ -49,7 +62,13 @@ impl View {
             cursor: None,
             row: 0,
             baseline: None,
+            events_back: 0,
             overlays_sweeps: true,
+            port: 0,
+            search: String::new(),
+            is_typing: false,
+            shows_only_movers: false,
+            pins: BTreeSet::new(),
         }
     }
 
@@ -106,7 +125,28 @@ pub struct Scene<'a> {
     pub hints: &'a [(&'a str, &'a str)],
 }
 
-impl Scene<'_> {
+impl<'a> Scene<'a> {
+    /// The ends that have ports to show. A test within one port would show the same counters twice.
+    pub fn ends(&self) -> &'static [Whose] {
+        let Timeline { current, here, peer, .. } = self.timeline;
+        let is_one_port =
+            current.as_ref().is_some_and(|current| current.segment.is_local && peer.ports.keys().eq(here.ports.keys()));
+        if is_one_port || peer.ports.is_empty() { &[Whose::Here] } else { &Whose::BOTH }
+    }
+
+    pub fn chosen_port(&self, whose: Whose) -> Option<&'a PortHistory> {
+        let ports = &self.timeline.host(whose).ports;
+        ports.values().nth(self.view.port.checked_rem(ports.len())?)
+    }
+
+    pub fn screens(&self) -> &'static [Screen] {
+        if self.is_watch() { &[Screen::Live, Screen::Counters, Screen::Host, Screen::Findings] } else { &Screen::ALL }
+    }
+
+    pub fn is_watch(&self) -> bool {
+        self.timeline.watched.is_some()
+    }
+
     pub fn window(&self) -> Range<f64> {
         self.view.window(self.timeline.now)
     }
@@ -118,8 +158,11 @@ impl Scene<'_> {
     }
 
     /// The series under the cursor or, without one, in the last second.
-    pub fn read(&self, series: &Series) -> Option<Spread> {
-        series.over(self.cursor_span().unwrap_or(self.timeline.now - 0.7..self.timeline.now + 0.1))
+    pub fn read<const BUCKETS: usize>(&self, series: &Series<Spread, BUCKETS>) -> Option<Spread> {
+        series.over(
+            self.cursor_span()
+                .unwrap_or(self.timeline.now - if self.is_watch() { 1.3 } else { 0.7 }..self.timeline.now + 0.1),
+        )
     }
 
     pub fn is_latency_test(&self) -> bool {

@@ -4,6 +4,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod faults;
+mod findings;
 mod knobs;
 mod matrix;
 mod site;
@@ -22,7 +23,7 @@ fn on_real_verbs() {
         command.env("LAB_DIRS", built).env("LAB_TIMEOUT", env::var("LAB_TIMEOUT").unwrap_or("900".into()));
         command.args(["env", "IN_LAB=1"]);
     }
-    command.arg(&tests).args(["--ignored", "--test-threads=1"]).args(filter.split_whitespace());
+    command.arg(&tests).args(["--ignored", "--test-threads=1", "--show-output"]).args(filter.split_whitespace());
     match command.status().unwrap().code() {
         Some(77) => support::skip("this host has no RDMA device, and cannot boot the lab"),
         code => assert_eq!(code, Some(0)),

@@ -53,7 +53,7 @@ pub struct Form {
     wrong: Option<Field>,
 }
 
-fn edit(text: &mut String, key: KeyEvent) {
+pub fn edit(text: &mut String, key: KeyEvent) {
     match key.code {
         KeyCode::Char('u') if key.modifiers.contains(KeyModifiers::CONTROL) => text.clear(),
         KeyCode::Char(letter) if !key.modifiers.contains(KeyModifiers::CONTROL) && text.len() < LONGEST_VALUE => {

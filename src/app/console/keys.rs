@@ -30,10 +30,22 @@ pub enum Action {
     Zoom(Option<isize>),
     Cursor(f64),
     Scroll(isize),
-    MarkBaseline,
+    Choose,
+    Search,
+    OnlyMovers,
+    ResetCounters,
+    NextPort(isize),
     Overlay,
     Theme,
     Braille,
+}
+
+/// What the console is for. Only a test can be started or changed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Test,
+    Server,
+    Watch,
 }
 
 pub struct Binding {
@@ -55,12 +67,13 @@ const fn bind(
 const TEST: &str = "Test";
 const KNOBS: &str = "Knobs: halve, double";
 const TIME: &str = "Time";
+const COUNTERS: &str = "Counters";
 const LOOK: &str = "Look";
 
-const BINDINGS: [Binding; 27] = {
+const BINDINGS: &[Binding] = {
     use Action::*;
     use Knob::{Double, Halve};
-    [
+    &[
         bind(TEST, "s", "set up a test", &[(Char('s'), Setup)]),
         bind(TEST, "n", "run it anew", &[(Char('n'), Again)]),
         bind(TEST, "a", "sweep its size", &[(Char('a'), SweepSizes)]),
@@ -103,6 +116,10 @@ const BINDINGS: [Binding; 27] = {
             ],
         ),
         bind(TIME, "H L", "move it faster", &[(Char('H'), Cursor(-10.0)), (Char('L'), Cursor(10.0))]),
+        bind(COUNTERS, "/", "search", &[(Char('/'), Search)]),
+        bind(COUNTERS, "m", "only what moved", &[(Char('m'), OnlyMovers)]),
+        bind(COUNTERS, "z", "zero the changes", &[(Char('z'), ResetCounters)]),
+        bind(COUNTERS, ", .", "previous, next port", &[(Char(','), NextPort(-1)), (Char('.'), NextPort(1))]),
         bind(
             LOOK,
             "1 to 7",
@@ -113,7 +130,7 @@ const BINDINGS: [Binding; 27] = {
                 (Char('3'), Show(Screen::Counters)),
                 (Char('4'), Show(Screen::Host)),
                 (Char('5'), Show(Screen::Sweep)),
-                (Char('6'), Show(Screen::Events)),
+                (Char('6'), Show(Screen::Findings)),
                 (Char('7'), Show(Screen::Runs)),
             ],
         ),
@@ -125,7 +142,8 @@ const BINDINGS: [Binding; 27] = {
             "select or scroll",
             &[(KeyCode::Up, Scroll(-1)), (KeyCode::Down, Scroll(1)), (Char('k'), Scroll(-1)), (Char('j'), Scroll(1))],
         ),
-        bind(LOOK, "Enter", "compare with this result", &[(KeyCode::Enter, MarkBaseline)]),
+        bind(LOOK, "PgUp PgDn", "by ten rows", &[(KeyCode::PageUp, Scroll(-10)), (KeyCode::PageDown, Scroll(10))]),
+        bind(LOOK, "Enter", "pin, mark, or say why", &[(KeyCode::Enter, Choose)]),
         bind(LOOK, "o", "overlay earlier sweeps", &[(Char('o'), Overlay)]),
         bind(LOOK, "t", "next theme", &[(Char('t'), Theme)]),
         bind(LOOK, "b", "braille or blocks", &[(Char('b'), Braille)]),
@@ -139,35 +157,40 @@ pub fn is_interrupt(key: KeyEvent) -> bool {
 }
 
 pub fn action(key: KeyEvent) -> Option<Action> {
+    if key.modifiers.contains(KeyModifiers::CONTROL) && key.code == Char('r') {
+        return Some(Action::ResetCounters);
+    }
     let mut keys = BINDINGS.iter().flat_map(|binding| binding.keys);
     keys.find(|(code, _)| *code == key.code && !key.modifiers.intersects(KeyModifiers::CONTROL | KeyModifiers::ALT))
         .map(|(_, action)| *action)
 }
 
-/// A server has no test of its own to start or change.
-pub fn sections(is_server: bool) -> Vec<Section<'static>> {
+pub fn sections(role: Role) -> Vec<Section<'static>> {
     let section = |bindings: &[Binding]| {
         (bindings[0].section, bindings.iter().map(|binding| (binding.label, binding.what)).collect())
     };
     let sections = BINDINGS.chunk_by(|a, b| a.section == b.section).map(section);
-    sections.filter(|(name, _): &Section<'_>| !is_server || [TIME, LOOK].contains(name)).collect()
+    sections.filter(|(name, _): &Section<'_>| role == Role::Test || ![TEST, KNOBS].contains(name)).collect()
 }
 
-pub fn hints(screen: Screen, is_running: bool, is_server: bool) -> Vec<(&'static str, &'static str)> {
-    let own: &[(&str, &str)] = match screen {
-        Screen::Runs => &[("↑ ↓", "select B"), ("Enter", "mark A")],
-        Screen::Live if is_server => &[("↑ ↓", "client")],
-        Screen::Sweep if !is_server => &[("a", "sweep"), ("o", "overlay")],
+pub fn hints(screen: Screen, is_running: bool, role: Role) -> Vec<(&'static str, &'static str)> {
+    let own: &[(&str, &str)] = match (screen, role) {
+        (Screen::Runs, _) => &[("↑ ↓", "select B"), ("Enter", "mark A")],
+        (Screen::Counters, _) => &[("/", "search"), ("m", "moved"), ("Enter", "pin"), ("z", "zero"), (", .", "port")],
+        (Screen::Findings, _) => &[("↑ ↓", "select")],
+        (Screen::Live, Role::Server) => &[("↑ ↓", "client")],
+        (Screen::Live, Role::Watch) => &[("↑ ↓", "port"), ("Enter", "its counters"), ("z", "zero")],
+        (Screen::Sweep, Role::Test) => &[("a", "sweep"), ("o", "overlay")],
         _ => &[],
     };
-    let test: &[(&str, &str)] = match (is_server, is_running) {
-        (true, _) => &[],
-        (_, true) => &[("s", "setup"), ("space", "pause"), ("[ ]", "size"), ("{ }", "QPs")],
-        (_, false) => &[("s", "setup"), ("n", "run anew")],
+    let test: &[(&str, &str)] = match (role, is_running) {
+        (Role::Test, true) => &[("s", "setup"), ("space", "pause"), ("[ ]", "size"), ("{ }", "QPs")],
+        (Role::Test, false) => &[("s", "setup"), ("n", "run anew")],
+        _ => &[],
     };
     let time = [("f", "freeze"), ("+ -", "zoom"), ("← →", "cursor"), ("e", "expand")];
     let more: &[(&str, &str)] =
-        if is_running && !is_server { &[("d D", "depth"), ("< >", "limit"), ("v", "verb")] } else { &[] };
+        if is_running && role == Role::Test { &[("d D", "depth"), ("< >", "limit"), ("v", "verb")] } else { &[] };
     [own, test, &time, more, &[("?", "help"), ("q", "quit")]].concat()
 }
 
@@ -187,10 +210,10 @@ mod tests {
         for Binding { label, what, .. } in BINDINGS {
             assert!(manual.contains(&format!("| `{label}` | {what} |")), "{label}");
         }
-        for (key, _) in Screen::ALL
-            .into_iter()
-            .flat_map(|screen| [hints(screen, true, false), hints(screen, false, false)].concat())
-        {
+        for (key, _) in Screen::ALL.into_iter().flat_map(|screen| {
+            [hints(screen, true, Role::Test), hints(screen, false, Role::Test), hints(screen, true, Role::Watch)]
+                .concat()
+        }) {
             assert!(BINDINGS.iter().any(|binding| binding.label.starts_with(key)), "{key}");
         }
     }

@@ -11,6 +11,7 @@ use std::{
     collections::VecDeque,
     io::{self, Write},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -27,6 +28,7 @@ use tokio::{
 
 use self::{
     form::Form,
+    keys::Role,
     state::{Console, Effect},
     terminal::Takeover,
 };
@@ -40,8 +42,8 @@ use super::{
 };
 use crate::{
     counters::{
-        sampler::{Observation, Sampler},
-        sysfs::{self, PortId},
+        sampler::{Observation, Sampler, Survey},
+        sysfs,
     },
     engine::plan::Length,
     failure::Result,
@@ -61,6 +63,7 @@ pub enum Opening {
     Form(Settings),
     Run(Settings),
     Serving,
+    Watching(Wheel),
 }
 
 /// The runs that the console starts, and the text that it leaves behind.
@@ -123,17 +126,10 @@ impl Runs {
 }
 
 /// Samples every RDMA port or, with none, every interface.
-fn watch_all_ports(root: &Path, observations: mpsc::Sender<Observation>) -> Sampler {
-    let mut ports = sysfs::rdma_ports(root);
-    if ports.is_empty() {
-        ports.extend(
-            sysfs::list(root.join("class/net"))
-                .into_iter()
-                .take(16)
-                .map(|name| PortId { device: name.into(), port: None }),
-        );
-    }
-    Sampler::start(root, ports, move |observation| drop(observations.try_send(observation)))
+fn watch_all_ports(root: &Path, observations: mpsc::Sender<Arc<Observation>>) -> Sampler {
+    let ports = Some(sysfs::rdma_ports(root)).filter(|ports| !ports.is_empty());
+    let ports = ports.unwrap_or_else(|| sysfs::interfaces(root).into_iter().take(16).collect());
+    Survey::of(root, move || ports.clone()).start(move |observation| drop(observations.try_send(observation)))
 }
 
 /// Returns the exit code.
@@ -151,10 +147,14 @@ pub async fn show(opening: Opening, output: &Output, feed: Feed, entries: Entrie
     } else {
         Settings::default()
     };
-    let mut console = Console::new(Form::new(settings, sysfs.clone()), theme, matches!(opening, Opening::Serving));
+    let (role, wheel) = match &opening {
+        Opening::Form(_) | Opening::Run(_) => (Role::Test, None),
+        Opening::Serving => (Role::Server, None),
+        Opening::Watching(wheel) => (Role::Watch, Some(wheel.clone())),
+    };
+    let mut console = Console::new(Form::new(settings, sysfs.clone()), theme, role);
     console.shows_form = matches!(opening, Opening::Form(_));
-    let mut runs =
-        Runs { feed, sysfs, wheel: None, queued: None, is_quitting: false, reporter, transcript: VecDeque::new() };
+    let mut runs = Runs { feed, sysfs, wheel, queued: None, is_quitting: false, reporter, transcript: VecDeque::new() };
 
     let shown = interact(&mut console, &mut runs, entries, matches!(opening, Opening::Run(_))).await;
     for (out, errors) in &runs.transcript {
@@ -198,9 +198,11 @@ async fn interact(
         }
         console.advance(runs.feed.now().as_secs_f64());
         terminal.draw(|frame| console.draw(frame.area(), frame.buffer_mut()))?;
+        // Counters alone move once a second, and each round brings its own frame.
+        let is_slow = console.timeline.status == Status::Watching;
         let effect = loop {
             tokio::select! {
-                _ = frames.tick() => break None,
+                _ = frames.tick(), if !is_slow => break None,
                 () = endings.next() => break Some(Effect::Quit),
                 Some(observation) = observations.recv() => console.traffic.observe(&observation, runs.feed.now().as_secs_f64()),
                 Some(ports) = inventories.recv() => {
@@ -209,7 +211,7 @@ async fn interact(
                 }
                 Some(entry) = entries.next() => {
                     runs.take(&entry, console);
-                    if !matches!(entry.event, Event::Reading(_) | Event::Observed(..) | Event::Probe { .. }) && entry.client == 0 {
+                    if (is_slow || !entry.event.is_detail()) && entry.client == 0 {
                         break None;
                     }
                 }

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use crossterm::event::{KeyEvent, MouseButton, MouseEvent, MouseEventKind};
+use crossterm::event::{KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKind};
 use ratatui::{buffer::Buffer, layout::Rect};
 
 use super::{
-    form::{Form, Wish},
-    keys::{self, Action},
+    form::{Form, Wish, edit},
+    keys::{self, Action, Role},
 };
 use crate::{
     app::{conductor::Steer, knob::Knob, settings::Settings},
@@ -18,7 +18,7 @@ use crate::{
         host::HostHistory,
     },
     widgets::{
-        self, form, help,
+        self, counter_table, form, help,
         screen::{self, Panel, Screen},
         theme::Theme,
         view::{ClientRow, Scene, View},
@@ -36,6 +36,7 @@ pub enum Effect {
 }
 
 pub struct Console {
+    role: Role,
     pub timeline: Timeline,
     /// A server's clients; nothing otherwise.
     clients: Option<BTreeMap<u64, Timeline>>,
@@ -53,10 +54,11 @@ pub struct Console {
 }
 
 impl Console {
-    pub fn new(form: Form, theme: Theme, is_server: bool) -> Self {
+    pub fn new(form: Form, theme: Theme, role: Role) -> Self {
         Self {
+            role,
             timeline: Timeline::default(),
-            clients: is_server.then(BTreeMap::new),
+            clients: (role == Role::Server).then(BTreeMap::new),
             chosen_client: None,
             frozen: None,
             view: View::new(theme),
@@ -109,7 +111,7 @@ impl Console {
             is_shown: Some(*number) == shown,
         });
         let (rows, is_server): (Vec<ClientRow<'_>>, bool) = (rows.collect(), self.clients.is_some());
-        let hints = keys::hints(self.view.screen, self.timeline.is_active(), is_server);
+        let hints = keys::hints(self.view.screen, self.timeline.is_active(), self.role);
         work(&Scene {
             timeline: self.shown(),
             view: &self.view,
@@ -133,13 +135,24 @@ impl Console {
             false => self.with_scene(|scene| screen::draw(scene, area, buffer)),
         }
         if let Some(scrolled) = self.help {
-            help::draw(&keys::sections(self.clients.is_some()), scrolled, self.view.theme, area, buffer);
+            help::draw(&keys::sections(self.role), scrolled, self.view.theme, area, buffer);
         }
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Effect> {
         if keys::is_interrupt(key) {
             return Some(Effect::Quit);
+        }
+        if self.view.is_typing && !matches!(key.code, KeyCode::Up | KeyCode::Down) {
+            match key.code {
+                KeyCode::Enter => self.view.is_typing = false,
+                KeyCode::Esc => (self.view.is_typing, self.view.search) = Default::default(),
+                _ => {
+                    edit(&mut self.view.search, key);
+                    self.view.row = 0;
+                }
+            }
+            return None;
         }
         if self.shows_form && self.help.is_none() {
             match self.form.press(key)? {
@@ -202,9 +215,10 @@ impl Console {
             _ if self.help.is_some() => {}
             Action::Back if view.is_expanded => view.is_expanded = false,
             Action::Back if view.is_frozen => self.thaw(),
+            Action::Back if view.screen == Screen::Counters && !view.search.is_empty() => view.search.clear(),
             Action::Back if view.focus.is_some() => view.focus = None,
             Action::Back => view.show(Screen::Live),
-            Action::Show(screen) => view.show(screen),
+            Action::Show(screen) => self.show(screen),
             Action::Focus(step) => self.move_focus(step),
             Action::Expand => {
                 self.view.focus = self.view.focus.or(self.panels().first().map(|(panel, _)| *panel));
@@ -218,14 +232,30 @@ impl Console {
                 self.view.step_cursor(steps, now);
             }
             Action::Scroll(rows) => self.scroll(rows),
-            Action::MarkBaseline if view.screen == Screen::Runs => {
-                let selected = self.shown().results.iter().nth_back(self.view.row).map(|record| record.key());
-                self.view.baseline = selected.filter(|key| Some(*key) != self.view.baseline);
+            Action::Choose => self.choose(),
+            Action::Search => {
+                view.show(Screen::Counters);
+                view.is_typing = true;
             }
-            Action::MarkBaseline => {}
+            Action::OnlyMovers => {
+                view.show(Screen::Counters);
+                view.shows_only_movers ^= true;
+            }
+            Action::ResetCounters => {
+                self.thaw();
+                self.clients
+                    .iter_mut()
+                    .flat_map(BTreeMap::values_mut)
+                    .chain([&mut self.timeline])
+                    .for_each(Timeline::reset_baseline);
+            }
+            Action::NextPort(step) => {
+                let count = self.shown().here.ports.len().max(self.shown().peer.ports.len()).max(1);
+                self.view.port = (self.view.port as isize + step).rem_euclid(count as isize) as usize;
+            }
             Action::Overlay => view.overlays_sweeps ^= true,
             Action::Braille => view.theme.has_braille ^= true,
-            _ if self.clients.is_some() => {}
+            _ if self.role != Role::Test => {}
             Action::Setup => {
                 self.form.replace(self.turned_settings());
                 self.shows_form = true;
@@ -240,6 +270,35 @@ impl Console {
             }
         }
         None
+    }
+
+    fn show(&mut self, screen: Screen) {
+        if self.with_scene(|scene| scene.screens().contains(&screen)) {
+            self.view.show(screen);
+        }
+    }
+
+    fn choose(&mut self) {
+        match self.view.screen {
+            Screen::Runs => {
+                let selected = self.shown().results.iter().nth_back(self.view.row).map(|record| record.key());
+                self.view.baseline = selected.filter(|key| Some(*key) != self.view.baseline);
+            }
+            Screen::Counters => {
+                let name = self.with_scene(|scene| {
+                    counter_table::rows(scene)
+                        .into_iter()
+                        .take(self.view.row + 1)
+                        .next_back()
+                        .map(|(name, _)| name.clone())
+                });
+                if let Some(name) = name.filter(|name| !self.view.pins.remove(name)) {
+                    self.view.pins.insert(name);
+                }
+            }
+            Screen::Live if self.shown().watched.is_some() => self.view.show(Screen::Counters),
+            _ => self.view.show(Screen::Findings),
+        }
     }
 
     /// One direction's rate, to two digits, as a start for a limit.
@@ -272,14 +331,24 @@ impl Console {
             self.chosen_client = clients.keys().nth(place.saturating_add_signed(rows)).copied();
             return self.thaw();
         }
+        if self.view.screen == Screen::Live {
+            self.view.port =
+                self.view.port.saturating_add_signed(rows).min(self.shown().here.ports.len().saturating_sub(1));
+            return;
+        }
+        if self.view.focus == Some(Panel::Events) {
+            self.view.events_back = self.view.events_back.saturating_add_signed(-rows).min(self.shown().notices.len());
+            return;
+        }
         // Lists that grow are counted from their end.
         let timeline = self.shown();
         let (rows, count) = match self.view.screen {
             Screen::Runs => (-rows, timeline.results.len()),
-            Screen::Events => (-rows, timeline.notices.len()),
+            Screen::Findings => (rows, timeline.episodes.len()),
             Screen::Sweep => (-rows, timeline.sweeps().last().map_or(0, |(_, points)| points.len())),
             Screen::Host => (rows, timeline.here.cpu.as_ref().map_or(0, |reading| reading.cores.len())),
-            _ => (rows, timeline.here.movers.len().max(timeline.peer.movers.len())),
+            Screen::Counters => (rows, self.with_scene(|scene| counter_table::rows(scene).len())),
+            Screen::Live | Screen::Latency => return,
         };
         self.view.row = self.view.row.saturating_add_signed(rows).min(count.saturating_sub(1));
     }
@@ -302,7 +371,10 @@ impl Console {
                 .for_each(|row| self.form.select(row)),
             (Some(steps), Some(_)) => self.view.zoom(Some(steps), self.shown().now),
             (Some(rows), None) => self.scroll(rows),
-            (None, _) if row == 1 => widgets::tab_at(column).into_iter().for_each(|screen| self.view.show(screen)),
+            (None, _) if row == 1 => self
+                .with_scene(|scene| widgets::tab_at(scene, column))
+                .into_iter()
+                .for_each(|screen| self.view.show(screen)),
             (None, time_area) => {
                 self.view.focus = under.map(|(panel, _)| panel).or(self.view.focus);
                 if let Some(area) = time_area.filter(|area| area.contains((column, row).into())) {

@@ -11,7 +11,11 @@ use ratatui::{buffer::Buffer, layout::Rect, style::Color};
 
 use super::*;
 use crate::{
-    counters::cpu::{Core, CpuReading},
+    app::hub::Hub,
+    counters::{
+        cpu::{Core, CpuReading},
+        sysfs::PortId,
+    },
     engine::plan::{Plan, Test},
     failure::Failure,
     timeline::{
@@ -38,14 +42,26 @@ fn empty(palette: Palette, is_server: bool) -> Console {
         ..PortFacts::default()
     };
     form.set_ports(vec![port("demo0", "active"), port("demo1", "down")]);
-    Console::new(form, Theme { palette, has_braille: true }, is_server)
+    Console::new(form, Theme { palette, has_braille: true }, if is_server { Role::Server } else { Role::Test })
 }
 
 fn visited(palette: Palette, is_server: bool) -> Console {
     let mut console = empty(palette, is_server);
-    let mut player = Player::new(|entry| console.apply(&entry));
+    let mut hub = Hub::default();
+    let mut player = Player::new(|entry| hub.take(entry).iter().for_each(|entry| console.apply(entry)));
     player.client = is_server.into();
     player.visit();
+    console
+}
+
+fn watching(palette: Palette) -> Console {
+    let mut console = Console::new(
+        Form::new(Settings::default(), "/nonexistent".into()),
+        Theme { palette, has_braille: true },
+        Role::Watch,
+    );
+    let mut hub = Hub::default();
+    Player::new(|entry| hub.take(entry).iter().for_each(|entry| console.apply(entry))).watch(40);
     console
 }
 
@@ -57,16 +73,18 @@ fn extreme(test: Test) -> Console {
     player.play(synthetic::segment(1, Plan { size: i32::MAX as u32, qps: 3000, ..Plan::new(test) }, None), 0);
     for (elapsed_ns, messages, nanos) in [(0, 0, 0), (1, u64::MAX, u64::MAX), (1 << 28, 0, 1), (u64::MAX, u64::MAX, 0)]
     {
-        player.send(Event::Reading(Reading { elapsed_ns, messages, latency: [nanos, 1].into_iter().collect() }));
+        player.send(Event::Reading(Reading {
+            elapsed_ns,
+            messages,
+            waited_ns: nanos,
+            latency: [nanos, 1].into_iter().collect(),
+        }));
     }
     player.at = Duration::from_secs(1);
     let port = synthetic::port(&[("counters/port_xmit_data", u64::MAX), (&"長い名前".repeat(99), 1)]);
-    player.send(Event::Observed(Whose::Peer, Observation::Port(port)));
     let cores = (0..1024).map(|number| Core { number, busy: f32::NAN, ..Core::default() }).collect();
-    player.send(Event::Observed(
-        Whose::Here,
-        Observation::Cpu(CpuReading { busy: f32::INFINITY, cores, engines: Some(-1.0) }),
-    ));
+    player.cpu = Arc::new(CpuReading { seconds: 1e300, busy: f32::INFINITY, cores, engines: Some(-1.0) });
+    Whose::BOTH.into_iter().for_each(|whose| player.observe(whose, port.clone()));
     player.send(Event::Failed(Failure::setup("long ".repeat(999), "")));
     console
 }
@@ -93,7 +111,8 @@ fn every_screen_looks_as_it_did() {
         [("80x24", Palette::Dark, 80, 24), ("160x50", Palette::Dark, 160, 50), ("mono", Palette::Mono, 80, 24)]
     {
         let mut console = visited(palette, false);
-        let mut frames = vec![frame(&mut visited(palette, true), width, height)];
+        let mut frames =
+            vec![frame(&mut visited(palette, true), width, height), frame(&mut watching(palette), width, height)];
         for keys in ["1", "2", "3", "4", "5", "6", "7", "1HHHHHHHHHHHHHHHLLLLLLLLLLLLhhhh", "f?", "?s"] {
             press(&mut console, keys);
             frames.push(frame(&mut console, width, height));
@@ -106,7 +125,8 @@ fn every_screen_looks_as_it_did() {
 }
 
 thread_local! {
-    static CONSOLES: std::cell::RefCell<[Console; 6]> = [
+    static CONSOLES: std::cell::RefCell<[Console; 7]> = [
+        watching(Palette::Dark),
         empty(Palette::Dark, false),
         empty(Palette::Mono, true),
         visited(Palette::Dark, false),
@@ -122,9 +142,9 @@ proptest! {
 
     #[test]
     fn every_screen_draws_at_any_size(
-        which in 0..6usize,
+        which in 0..7usize,
         (width, height) in prop_oneof![(1..45u16, 1..14u16), (38..90u16, 9..34u16), (1..260u16, 1..80u16)],
-        keys in "[-+0fehlHLjkbo?]{0,6}",
+        keys in "[-+0fehlHLjkbo?m.,z]{0,6}",
         (column, row) in (0..260u16, 0..80u16),
     ) {
         CONSOLES.with_borrow_mut(|consoles| {

@@ -19,6 +19,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
         let mut now = self.meter.begin();
         let mut pacer = self.pacer(now);
         loop {
+            let turn_began = now;
             let allowance = pacer.as_mut().map_or(u64::MAX, |pacer| pacer.allowance(now));
             let posted = window.fill(self.transport, &self.meter.clock, now, allowance)?;
             let mut due = u64::MAX;
@@ -48,6 +49,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                     let look_again = if window.has_room() && (starved || due <= now) { now + 50_000 } else { u64::MAX };
                     self.idle(now, if due > now { due.min(look_again) } else { look_again })?;
                     now = self.meter.clock.now();
+                    self.meter.waited(now.saturating_sub(turn_began));
                 }
                 _ => {}
             }

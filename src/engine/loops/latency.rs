@@ -126,11 +126,8 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
 
     #[inline(always)]
     fn post_one(&mut self) -> Result<u64> {
-        let posted = self.meter.clock.now();
-        self.transport.post(0, 1, Some(TICKET))?;
-        self.transport.flush(0)?;
         self.completions.clear();
-        Ok(posted)
+        self.transport.post_timed(TICKET, || self.meter.clock.now())
     }
 
     /// When the request's completion was seen, unless the run was over first.

@@ -147,6 +147,11 @@ impl Transport for Channel {
     }
 
     #[inline(always)]
+    fn post_timed(&mut self, ticket: Ticket, now: impl FnOnce() -> u64) -> Result<u64> {
+        self.senders[0].post_timed(ticket.into(), now).map_err(|error| failed_post(error, &self.place))
+    }
+
+    #[inline(always)]
     fn poll_completions(&mut self, completions: &mut Vec<Ticket>) -> Result<()> {
         let polled =
             self.send_queues.poll::<false>(|completion| match (Ticket::from(completion.id), &mut self.credits) {

@@ -1,5 +1,6 @@
 //! The verbs transport: InfiniBand, RoCE and iWARP through libibverbs.
 
+mod alerts;
 mod channel;
 mod connect;
 mod control;

@@ -3,14 +3,20 @@
 use std::{
     ffi::{CStr, c_int},
     io,
+    mem::offset_of,
     net::Ipv6Addr,
+    os::fd::BorrowedFd,
     sync::Arc,
+    time::Duration,
 };
 
 use rdma_sys::*;
 
 use super::{Owned, Plain, destructor, extended::verb, status};
-use crate::{engine::placement::LinkLayer, text::Text};
+use crate::{
+    engine::{placement::LinkLayer, wait_readable},
+    text::Text,
+};
 
 unsafe extern "C" {
     // The function behind `ibv_query_gid_ex`, which rdma-sys leaves out.
@@ -169,6 +175,23 @@ impl Device {
             (!is_empty).then_some(Gid { index, address, is_roce_v2: entry.gid_type == IBV_GID_TYPE_ROCE_V2 })
         };
         (0..=u8::MAX).take(slots as usize).filter_map(query).collect()
+    }
+
+    /// The kind of the next asynchronous event, if one is waiting.
+    pub fn next_event(&self) -> Option<u32> {
+        // rdma-sys declares the kind as a Rust enum, which a newer library could overstep.
+        let mut event = [0u64; 2];
+        // SAFETY: the context is open and owns the descriptor; the event is a pointer and a number.
+        unsafe {
+            let descriptor = Some((*self.context.raw()).async_fd).filter(|descriptor| *descriptor >= 0)?;
+            let descriptor = BorrowedFd::borrow_raw(descriptor);
+            // The event may vanish, with its QP, between the poll and the read.
+            rustix::io::ioctl_fionbio(descriptor, true).ok()?;
+            wait_readable(descriptor, Duration::ZERO).ok().filter(|is_waiting| *is_waiting)?;
+            status(ibv_get_async_event(self.context.raw(), event.as_mut_ptr().cast())).ok()?;
+            ibv_ack_async_event(event.as_mut_ptr().cast());
+            Some(event.as_ptr().byte_add(offset_of!(ibv_async_event, event_type)).cast::<u32>().read())
+        }
     }
 
     /// Nothing, if that slot of the partition table is missing or empty.

@@ -27,6 +27,7 @@ fn hand_written_declarations_match_the_c_headers() {
     layout!(ibv_global_route: flow_label, sgid_index, hop_limit, traffic_class);
     layout!(ibv_ah_attr: dlid, sl, is_global, port_num);
     layout!(ibv_qp_attr: ah_attr, pkey_index, max_rd_atomic, min_rnr_timer, port_num, timeout, rnr_retry);
+    layout!(ibv_async_event: event_type);
     layout!(rdma_cm_id: verbs, port_num);
     layout!(rdma_ud_param: ah_attr, qp_num);
     layout!(verbs_context: query_port, create_cq_ex, create_qp_ex, alloc_td, sz, context);

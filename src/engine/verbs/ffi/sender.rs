@@ -152,6 +152,23 @@ impl Sender {
         self.post_alike(1, id, SIGNALLED)
     }
 
+    /// One signalled request, with nothing between the reading of `now` and the provider's own work.
+    #[inline(always)]
+    pub fn post_timed(&mut self, id: u64, now: impl FnOnce() -> u64) -> io::Result<u64> {
+        if !self.extended.is_null() || self.shape.walk.slots > 1 {
+            let posted = now();
+            return self.post_alike(1, id, SIGNALLED).map(|()| posted);
+        }
+        let (qp, request, mut refused) = (self.qp.qp.raw(), self.requests.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: the QP is live, and the request was built for the only slot.
+        unsafe {
+            let post = (*(*qp).context).ops.post_send.ok_or(io::ErrorKind::Unsupported)?;
+            ((*request).wr_id, (*request).send_flags) = (id, self.flags | SIGNALLED);
+            let posted = now();
+            status(post(qp, request, &mut refused)).map(|()| posted)
+        }
+    }
+
     /// The usual list: prebuilt, with its last request signalled.
     #[inline(always)]
     fn post_whole_list(&mut self, id: u64) -> io::Result<()> {

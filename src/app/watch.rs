@@ -1,0 +1,99 @@
+//! `watch`: counters only, with no traffic and no privilege.
+
+use std::{path::Path, sync::Arc, time::Duration};
+
+use tokio::sync::mpsc;
+
+use super::{
+    cli::WatchOptions,
+    conductor::{Steer, Wheel},
+    request::device_list,
+};
+use crate::{
+    counters::{
+        sampler::Survey,
+        sysfs::{self, PortId},
+    },
+    failure::{Failure, Result},
+    text::Text,
+    timeline::{
+        event::{Event, Feed, NoticeKind, Whose},
+        segment::End,
+    },
+};
+
+/// Which ports to watch. Asked anew in each round, so that a device that comes later is seen.
+#[derive(Clone)]
+struct Choice {
+    devices: Vec<Text>,
+    port: Option<u8>,
+}
+
+impl Choice {
+    fn ports(&self, root: &Path) -> Vec<PortId> {
+        let mut ports = sysfs::rdma_ports(root);
+        ports.retain(|id| self.port.is_none_or(|port| id.port == Some(port)));
+        if !self.devices.is_empty() {
+            ports.extend(sysfs::interfaces(root));
+            ports.retain(|id| self.devices.contains(&id.device));
+        }
+        ports
+    }
+
+    fn check(&self, root: &Path) -> Result<()> {
+        let ports = self.ports(root);
+        let missing = self.devices.iter().find(|name| ports.iter().all(|id| id.device != **name)).cloned();
+        let Some(missing) = missing.or(self.port.filter(|_| ports.is_empty()).map(|_| "any device".into())) else {
+            return Ok(());
+        };
+        let known: Vec<String> =
+            sysfs::rdma_ports(root).iter().chain(&sysfs::interfaces(root)).take(32).map(PortId::to_string).collect();
+        let what = self
+            .port
+            .map_or(format!("no device or interface named {missing}"), |port| format!("no port {port} on {missing}"));
+        Err(Failure::setup(
+            format!("there is {what}"),
+            format!("This host has: {}.", if known.is_empty() { "none".to_owned() } else { known.join(", ") }),
+        ))
+    }
+}
+
+/// Watches in the background, and ends with `Event::Finished`. `interval` is the time between two lines of output.
+pub fn start(options: &WatchOptions, root: &Path, interval: Duration, feed: Feed) -> Result<Wheel> {
+    let (choice, sysfs) =
+        (Choice { devices: device_list(options.devices.as_deref()), port: options.ib_port }, root.to_owned());
+    choice.check(root)?;
+    feed.send(Event::Watching(Arc::new(End::here(Vec::new(), root))));
+    if choice.ports(root).is_empty() {
+        feed.notice(
+            NoticeKind::Note,
+            "No RDMA device was found. `rdmascope watch -d IFACE` watches a network interface.",
+        );
+    }
+    // A narrow counter could wrap twice in a long interval, so that is made of several rounds.
+    let rounds_per_line = interval.as_secs_f64().ceil() as u32;
+    let mut rounds_left =
+        options.count.map_or(u64::MAX, |lines| (lines - 1).saturating_mul(rounds_per_line.into()).saturating_add(1));
+    let ((wheel, mut steering), observer) = (mpsc::unbounded_channel(), feed.clone());
+    let own_wheel = wheel.clone();
+    let survey = Survey {
+        period: interval / rounds_per_line,
+        with_owners: true,
+        ..Survey::of(root, move || choice.ports(&sysfs))
+    };
+    let sampler = survey.start(move |observation| {
+        if rounds_left > 0 {
+            observer.send(Event::Observed(Whose::Here, observation));
+            rounds_left -= 1;
+        }
+        if rounds_left == 0 {
+            let _ = own_wheel.send(Steer::Stop);
+        }
+    });
+    tokio::spawn(async move {
+        while !matches!(steering.recv().await, Some(Steer::Stop) | None) {}
+        sampler.finish().await;
+        feed.send(Event::Finished);
+    });
+    Ok(wheel)
+}

@@ -1,0 +1,98 @@
+//! The most payload that the links and the PCIe slots at both ends leave room for.
+
+use super::evidence::{Evidence, Port};
+use crate::{
+    engine::{
+        endpoint::Endpoint,
+        plan::{Carrier, Connection, Direction, Plan, Verb},
+    },
+    timeline::{event::Whose, finding::Ceiling, segment::Segment},
+    units,
+};
+
+/// The bytes that each packet adds on the wire. Nothing for a framing that is not known here.
+fn overhead(endpoint: &Endpoint) -> Option<u32> {
+    let is_ipv4 = endpoint.gid.is_none_or(|gid| gid.to_ipv4_mapped().is_some());
+    Some(match &*endpoint.kind {
+        "InfiniBand" if endpoint.gid.is_some() => 66,
+        "InfiniBand" => 26,
+        "RoCE v2" if is_ipv4 => 82,
+        "RoCE v2" => 102,
+        "RoCE v1" => 94,
+        _ => return None,
+    })
+}
+
+/// The share of the wire that is payload.
+pub fn efficiency(plan: &Plan, endpoint: &Endpoint, mtu: u32) -> Option<f64> {
+    let once = match plan.test.verb() {
+        Verb::Write => 16,
+        Verb::Read => 4,
+        // The request is the longer of its two packets.
+        Verb::Atomic => 20,
+        Verb::Send if plan.connection == Connection::Ud => 8,
+        Verb::Send => 0,
+    } + if plan.with_immediate() { 4 } else { 0 };
+    let packets = f64::from(plan.size.div_ceil(mtu.max(1)));
+    Some(
+        f64::from(plan.size)
+            / (f64::from(plan.size.div_ceil(4)) * 4.0 + f64::from(once) + packets * f64::from(overhead(endpoint)?)),
+    )
+}
+
+pub fn path_mtu(segment: &Segment) -> Option<u32> {
+    segment
+        .here
+        .endpoints
+        .iter()
+        .chain(&segment.peer.endpoints)
+        .filter_map(|endpoint| endpoint.mtu)
+        .chain(segment.plan.mtu)
+        .min()
+}
+
+pub fn link_bits_per_second(port: &Port) -> Option<f64> {
+    Some(port.reading.rate_gbps? * 1e9 * port.reading.adapter.data_share())
+}
+
+/// An end's links together, and its PCIe slots together. The ports of one device share a slot.
+fn capacities(evidence: &Evidence, whose: Whose) -> (Option<f64>, Option<f64>) {
+    let mut ports: Vec<&Port> = evidence.end(whose).ports.values().collect();
+    let links = ports.iter().map(|port| link_bits_per_second(port)).sum::<Option<f64>>();
+    ports.dedup_by_key(|port| port.reading.id.device.clone());
+    let slots =
+        ports.iter().map(|port| Some(port.reading.adapter.pcie?.payload_bits_per_second())).sum::<Option<f64>>();
+    (links.filter(|bits| *bits > 0.0), slots.filter(|bits| *bits > 0.0))
+}
+
+pub fn of(evidence: &Evidence) -> Option<Ceiling> {
+    let segment = &evidence.traffic.as_ref()?.segment;
+    let (plan, endpoint, mtu) = (&segment.plan, segment.here.endpoints.first()?, path_mtu(segment)?);
+    if plan.test.is_latency() || plan.transport == Carrier::Tcp {
+        return None;
+    }
+    let ways = if plan.direction == Direction::Both { 2.0 } else { 1.0 };
+    let capacities = Whose::BOTH.map(|whose| capacities(evidence, whose));
+    // Traffic within one port never reaches the wire.
+    let link =
+        capacities.iter().filter_map(|(links, _)| *links).reduce(f64::min).filter(|_| !evidence.is_echo(Whose::Peer));
+    let by_link = link.zip(efficiency(plan, endpoint, mtu)).map(|(link, share)| Ceiling {
+        bits_per_second: link * share * ways,
+        pcie_of: None,
+        basis: format!(
+            "{:.1}% of a {} link is payload, at MTU {mtu} and {} a message",
+            share * 100.0,
+            units::bit_rate(link),
+            units::size(plan.size.into())
+        )
+        .into(),
+    });
+    let by_pcie = Whose::BOTH.into_iter().zip(capacities).filter_map(|(whose, (_, slots))| {
+        Some(Ceiling {
+            bits_per_second: slots? * if evidence.is_echo(Whose::Peer) { 1.0 } else { ways },
+            pcie_of: Some(whose),
+            basis: format!("PCIe at {} carries {} each way", evidence.subject(whose), units::bit_rate(slots?)).into(),
+        })
+    });
+    by_link.into_iter().chain(by_pcie).min_by(|a, b| a.bits_per_second.total_cmp(&b.bits_per_second))
+}

@@ -1,0 +1,131 @@
+//! A path that carries nothing.
+
+use super::{
+    ceiling::path_mtu,
+    evidence::{Evidence, Traffic},
+};
+use crate::{
+    counters::catalogue::{Severity::*, Signal::*},
+    engine::{endpoint::Endpoint, plan::Carrier},
+    timeline::{event::Whose, finding::Finding},
+    units,
+};
+
+/// Seconds with no completion that make a stall.
+const STALL: f64 = 1.5;
+
+pub fn apply(evidence: &Evidence) -> Vec<Finding> {
+    let gid = wrong_gid(evidence);
+    no_response(evidence, gid.is_some()).into_iter().chain(gid).collect()
+}
+
+/// Two GIDs that cannot reach each other, whatever the network does.
+fn wrong_gid(evidence: &Evidence) -> Option<Finding> {
+    let [here, peer] = Whose::BOTH.map(|whose| evidence.end(whose).end.endpoints.first());
+    let (here, peer) =
+        here.zip(peer).filter(|(here, peer)| here.kind.starts_with("RoCE") && peer.kind.starts_with("RoCE"))?;
+    let (ours, theirs) = (here.gid?, peer.gid?);
+    let is_routable = |endpoint: &Endpoint| {
+        &*endpoint.kind == "RoCE v2" && endpoint.gid.is_some_and(|gid| !gid.is_unicast_link_local())
+    };
+    let why = if here.kind != peer.kind {
+        "one is RoCE v1 and the other v2"
+    } else if ours.to_ipv4_mapped().is_some() != theirs.to_ipv4_mapped().is_some() {
+        "one is IPv4 and the other IPv6"
+    } else {
+        return None;
+    };
+    let subject = evidence.subject(if is_routable(here) && !is_routable(peer) { Whose::Peer } else { Whose::Here });
+    let next_step = "Leave out -x, or give each host the index of its RoCE v2 GID that holds the routable address. The two indexes may differ.";
+    Some(subject.finds(
+        "wrong-gid",
+        Crit,
+        format!("The GID of {subject} cannot reach the other end's: {why}."),
+        format!("{} and {}", here.details(), peer.details()),
+        next_step,
+    ))
+}
+
+/// For how long no message has completed, if that is longer than this plan explains.
+fn stall(evidence: &Evidence, traffic: &Traffic) -> Option<f64> {
+    let (plan, silence) = (traffic.plan(), traffic.latest().seconds - traffic.progressed);
+    if evidence.has_given_up {
+        return Some(silence);
+    }
+    let burst = f64::from(plan.burst.unwrap_or(plan.post_list).max(plan.moderation(plan.size)));
+    let pause = plan
+        .rate
+        .map_or(plan.gap_ns as f64 / 1e9, |rate| burst * f64::from(plan.qps) / rate.messages_per_second(plan.size));
+    let since = traffic.began + traffic.progressed + 0.6;
+    // A large message on a slow link takes long too, but its packets are answered meanwhile.
+    let is_answered = match (
+        evidence.end(Whose::Here).count_since(PacketsIn, since),
+        evidence.end(Whose::Here).count_since(PacketsOut, since),
+    ) {
+        (Some(received), Some(sent)) => {
+            received > sent / 256 && !evidence.end(Whose::Here).shows(&[GapReported, Resend])
+                || evidence.end(Whose::Here).shows(&[PeerNotReady])
+        }
+        _ => silence < f64::from(plan.size) * f64::from(plan.qps) * burst * 8.0 / 10e6,
+    };
+    let sees_progress = plan.initiates(traffic.segment.side) || traffic.latest().messages > 0;
+    (!traffic.is_over && sees_progress && silence >= STALL + pause && !is_answered).then_some(silence)
+}
+
+fn no_response(evidence: &Evidence, has_wrong_gid: bool) -> Option<Finding> {
+    let traffic = evidence.traffic.as_ref()?;
+    let (silence, plan, segment) = (stall(evidence, traffic)?, traffic.plan(), &traffic.segment);
+    let since = if evidence.has_given_up { 0.0 } else { traffic.began + traffic.progressed + 0.6 };
+    let peer = evidence.end(Whose::Peer);
+    let (arrived, answered) = (peer.count_since(PacketsIn, since), peer.count_since(PacketsOut, since));
+    let kind = segment.here.endpoints.first().map_or("", |endpoint| &*endpoint.kind);
+    let (has_worked, is_roce, some_arrive) =
+        (traffic.latest().messages > 0, kind.starts_with("RoCE"), arrived.is_some_and(|packets| packets > 0));
+    let is_down = evidence.ports().any(|port| port.is_in("down") || port.is_in("gone"));
+    let is_large = plan.size.min(path_mtu(segment).unwrap_or(u32::MAX)) > 1024;
+    let causes = [
+        (plan.transport == Carrier::Tcp, "the route or the peer has gone", "Ping the peer."),
+        (has_worked && peer.ports.is_empty(), "the peer has stopped", "Read the peer's own output."),
+        (has_worked && plan.transport == Carrier::Verbs, "a link between the hosts is down", "Check the switches."),
+        (kind == "RoCE v2" && !some_arrive, "a firewall drops UDP 4791", "Let UDP 4791 through."),
+        (
+            is_roce && !has_worked && !some_arrive,
+            "the GIDs cannot reach each other",
+            "Ping one GID's address from the other, and choose with -x.",
+        ),
+        (kind == "InfiniBand" && !has_worked && !some_arrive, "a wrong LID or P_Key", "Compare the partitions."),
+        (is_large, "a hop drops large packets, for its smaller MTU", "Try -m 1024, or run `rdmascope doctor HOST`."),
+        (
+            some_arrive && answered.is_some_and(|packets| packets > 0),
+            "the answers are lost on the way back",
+            "Check the return path.",
+        ),
+    ];
+    let (mut causes, mut steps): (Vec<&str>, Vec<&str>) =
+        causes.into_iter().filter(|(is_open, ..)| *is_open).map(|(_, cause, step)| (cause, step)).unzip();
+    if is_down || has_wrong_gid {
+        (causes, steps) = if is_down {
+            (vec!["a port is down"], vec!["Follow the link-down finding."])
+        } else {
+            (vec!["the GIDs do not match"], vec!["Follow the wrong-gid finding."])
+        };
+    } else if causes.is_empty() {
+        (causes, steps) = (vec!["the peer refuses what arrives"], vec!["Read the peer's own output and kernel log."]);
+    }
+    let packets = |count: Option<u64>| count.map_or("an unknown number".to_owned(), |count| units::count(count as f64));
+    let here = evidence.end(Whose::Here);
+    let facts = format!(
+        "no completion for {silence:.1} s; packets sent here: {}, received here: {}, received at the peer: {}",
+        packets(here.count_since(PacketsOut, since)),
+        packets(here.count_since(PacketsIn, since)),
+        packets(arrived)
+    );
+    let subject = evidence.subject(Whose::Peer);
+    Some(subject.finds(
+        "no-response",
+        Crit,
+        format!("Nothing comes back from {subject}. Possible causes: {}.", causes.join("; ")),
+        facts,
+        steps.join(" "),
+    ))
+}

@@ -1,0 +1,149 @@
+//! Each planted fault gives its finding, at the right end. The control connection stays on loopback.
+
+use std::time::Instant;
+
+use serde_json::Value;
+
+use crate::{
+    site::{Fault, lab_only, shell},
+    support::{Background, number, run},
+};
+
+fn serve() -> (Background, String) {
+    let (server, port) = Background::server("-d rxe_a");
+    (server, format!("127.0.0.1 -p {port} -d rxe_b"))
+}
+
+/// Waits for the finding, and prints how long it took.
+#[track_caller]
+fn finds(client: &mut Background, id: &str, device: &str) -> Value {
+    let (start, mut found) = (Instant::now(), std::iter::repeat_with(|| client.next("finding")));
+    let finding = found
+        .find(|finding| finding["id"] == id && finding["device"] == device && finding["severity"] != "note")
+        .unwrap();
+    println!(
+        "measured {id} after {:.1} s: {} ({})",
+        start.elapsed().as_secs_f64(),
+        finding["message"],
+        finding["evidence"]
+    );
+    assert_eq!(finding["end"], if device == "rxe_a" { "peer" } else { "here" });
+    finding
+}
+
+fn running(way: &str, options: &str) -> Background {
+    let mut client = Background::start(&format!("run {options} {way} -D 8 --interval 0.2"));
+    while number(&client.next("interval")["messages"]) == 0.0 {}
+    client
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn loss_is_found_on_the_way_to_the_receiver() {
+    lab_only!();
+    let (_server, way) = serve();
+    // Adding a queue discipline under traffic refuses a packet, on which Soft-RoCE gives up the QP.
+    let _fault = Fault::netem("loss 0%");
+    let mut client = running(&way, "write-bw -s 4K -t 16");
+    shell("tc qdisc change dev vb root netem loss 2%");
+    finds(&mut client, "packet-loss", "rxe_a");
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn a_link_that_goes_down_is_found_and_marked() {
+    lab_only!();
+    let (server, way) = serve();
+    let mut client = running(&way, "write-bw -s 4K -t 16");
+    let _fault = Fault::link_down();
+    assert!(finds(&mut client, "link-down", "rxe_a")["message"].as_str().unwrap().contains("switched off"));
+    drop((client, server));
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn a_closed_path_and_a_narrow_one_are_told_apart() {
+    lab_only!();
+    let (_server, way) = serve();
+    for (matching, size, open, ruled_out, verdict) in
+        [("", 64, "UDP 4791", "MTU", "no-response"), ("meta length gt 1500", 4200, "MTU", "UDP 4791", "path-mtu")]
+    {
+        let _fault = Fault::dropping(matching);
+        let mut client = Background::start(&format!("run write-bw {way} -s {size} -t 4 -D 8"));
+        client.next("start");
+        let message = finds(&mut client, "no-response", "rxe_a")["message"].to_string();
+        assert!(message.contains(open) && !message.contains(ruled_out), "{message}");
+        drop(client);
+        let doctor = run(&format!("doctor {way} --json"));
+        assert!(
+            doctor.code == 1 && doctor.lines("finding").iter().any(|finding| finding["id"] == verdict),
+            "{}",
+            doctor.out
+        );
+    }
+    let doctor = run(&format!("doctor {way}"));
+    assert!(doctor.code == 0 && doctor.out.contains("path-works"), "{}", doctor.out);
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn a_starved_receiver_is_found() {
+    lab_only!();
+    let (_server, way) = serve();
+    finds(&mut running(&way, "send-bw -s 64 -r 1 -Q 1"), "receiver-not-ready", "rxe_a");
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn a_wrong_gid_is_found() {
+    lab_only!();
+    let (_server, way) = serve();
+    finds(&mut Background::start(&format!("run write-bw {way} -x 0 -D 8")), "wrong-gid", "rxe_b");
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn ten_clean_runs_give_no_warning() {
+    lab_only!();
+    let (_server, way) = serve();
+    let tests = [
+        "write-bw",
+        "read-bw",
+        "send-bw",
+        "atomic-bw",
+        "write-lat",
+        "read-lat",
+        "send-lat",
+        "atomic-lat",
+        "write-bw -b -q 2 -s 4K",
+        "send-bw -c UD",
+    ];
+    for test in tests {
+        let ran = run(&format!("run {test} {way} -D 2.5 --json"));
+        let grave: Vec<Value> = ran
+            .lines("finding")
+            .into_iter()
+            .filter(|finding| ["warn", "crit"].contains(&finding["severity"].as_str().unwrap()))
+            .collect();
+        assert!(ran.code == 0 && grave.is_empty(), "{test}: {grave:?} {}", ran.err);
+        assert!(ran.lines("port").iter().any(|port| port["end"] == "peer" && port["device"] == "rxe_a"));
+    }
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn an_ordinary_user_sees_every_source_and_who_has_qps() {
+    lab_only!();
+    let (server, way) = serve();
+    let _client = running(&way, "write-bw -s 1K -q 3 -t 4");
+    let lines = shell(&format!("setpriv --reuid 65534 {} watch -d rxe_a --count 1 --json", crate::support::BINARY));
+    let port: Value = lines
+        .lines()
+        .map(|line| serde_json::from_str::<Value>(line).unwrap())
+        .find(|line| line["type"] == "port")
+        .unwrap();
+    assert_eq!(port["qp_owners"][0], serde_json::json!({ "pid": server.child.id(), "name": "rdmascope", "qps": 3 }));
+    let value = |name: &str| number(&port["counters"][name]["value"]);
+    assert!(value("hw_counters/rcvd_pkts") > 0.0 && value("statistics/rx_bytes") > 0.0);
+    assert_eq!(value("ethtool/peer_ifindex").to_string(), shell("cat /sys/class/net/vb/ifindex").trim());
+}

@@ -1,0 +1,173 @@
+//! `watch` and `doctor` on sysfs trees. The trees made here are synthetic.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod support;
+
+use std::{fs, path::Path};
+
+use serde_json::Value;
+use support::{Background, LOOPNIC, number, pty::Terminal, run, run_on, skip};
+use tempfile::TempDir;
+
+/// Whole files only, since the reader may come at any moment.
+fn write(root: &Path, files: &[(&str, &str)]) {
+    for (name, text) in files {
+        let (path, draft) = (root.join("class/infiniband").join(name), root.join("draft"));
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&draft, format!("{text}\n")).unwrap();
+        fs::rename(draft, path).unwrap();
+    }
+}
+
+fn tree() -> (TempDir, String) {
+    let root = tempfile::tempdir().unwrap();
+    write(
+        root.path(),
+        &[
+            ("good0/fw_ver", "28.1\u{1b}]0;owned\u{7}"),
+            ("good0/board_id", "MT_1"),
+            ("good0/ports/1/state", "4: ACTIVE"),
+            ("good0/ports/1/rate", "100 Gb/sec (4X EDR)"),
+            ("good0/ports/1/link_layer", "InfiniBand"),
+            ("good0/ports/1/counters/port_xmit_data", "100"),
+            ("good0/ports/1/counters/port_rcv_data", "100"),
+            ("good0/ports/1/counters/symbol_error", "0"),
+            ("good0/ports/1/hw_counters/roce_adp_retrans", "0"),
+            ("good0/ports/1/hw_counters/odd\u{1b}[31mname", "7"),
+            ("plain\u{1b}[2J/ports/1/state", "2: INIT"),
+        ],
+    );
+    let option = format!("--sysfs-root {}", root.path().display());
+    (root, option)
+}
+
+#[test]
+fn every_port_is_listed_at_once_and_then_with_rates() {
+    let (_root, sysfs) = tree();
+    let ports = run(&format!("watch --count 2 --interval 0.1 --json {sysfs}")).lines("port");
+    assert_eq!(ports.len(), 4);
+    assert_eq!(
+        (&ports[0]["tx_gbps"], &ports[2]["tx_gbps"], &ports[1]["state"]),
+        (&Value::Null, &0.0.into(), &"init".into())
+    );
+    assert_eq!(
+        ports[2]["counters"]["counters/symbol_error"],
+        serde_json::json!({ "value": 0, "delta": 0, "status": "ok" })
+    );
+}
+
+#[test]
+fn counters_are_chosen_by_name_or_source_and_a_wrong_name_is_told() {
+    let (_root, sysfs) = tree();
+    let ran = run(&format!("watch -d good0 --count 1 --json -W symbol_error,hw_counters,symbol_eror {sysfs}"));
+    assert_eq!(ran.lines("port")[0]["counters"].as_object().unwrap().len(), 3);
+    assert!(ran.err.contains("named symbol_eror") && ran.err.lines().count() == 1, "{}", ran.err);
+    assert!(
+        run(&format!("watch --count 2 --interval 0.1 -W counters/symbol_error {sysfs}"))
+            .out
+            .contains("symbol_error +0")
+    );
+    run(&format!("watch -d nope {sysfs}")).fails_with(1, &["named nope", "good0/1"]);
+}
+
+#[test]
+fn a_rise_a_change_of_state_and_a_vanished_device_are_told() {
+    let (root, sysfs) = tree();
+    let mut watch = Background::start(&format!("watch -d good0 --interval 0.1 {sysfs}"));
+    watch.next("port");
+    write(root.path(), &[("good0/ports/1/counters/symbol_error", "5")]);
+    let finding = watch.next("finding");
+    assert_eq!((&finding["id"], &finding["evidence"]), (&"physical-errors".into(), &"symbol_error +5".into()));
+    fs::rename(root.path().join("class/infiniband/good0"), root.path().join("away")).unwrap();
+    assert!(watch.next("event")["message"].as_str().unwrap().ends_with("good0/1 is gone"));
+    assert_eq!(watch.next("finding")["id"], "link-down");
+    assert_eq!(watch.next("port")["tx_gbps"], Value::Null);
+    watch.signal("TERM");
+    assert!(watch.child.wait().unwrap().success());
+}
+
+#[test]
+fn control_characters_never_reach_the_terminal() {
+    let (_root, sysfs) = tree();
+    for command in ["watch --count 1 -W hw_counters", "watch --count 1 --json", "doctor", "devices"] {
+        let ran = run(&format!("{command} {sysfs}"));
+        assert!(
+            ran.out.contains("plain\u{fffd}[2J") && !(ran.out + &ran.err).contains(['\u{1b}', '\u{7}']),
+            "{command}"
+        );
+    }
+    Terminal::open(&format!("rdmascope watch {sysfs}"), 120, 40).sees("]0;owned").sees("[2J/1").press("q").ends_with(0);
+}
+
+#[test]
+fn a_counter_is_searched_explained_pinned_and_zeroed() {
+    let (root, sysfs) = tree();
+    let mut terminal = Terminal::open(&format!("rdmascope watch --interval 0.2 {sysfs}"), 100, 30);
+    terminal.sees("1 of 2 active").press("/L0 MTT miss").sees("has no Linux counter");
+    terminal.press("\x15RoCE Adaptive Retransmission\r").sees("hw_counters/roce_adp_retrans").sees("Early resends");
+    terminal.press("\r1").sees("* roce_adp_retrans");
+    write(root.path(), &[("good0/ports/1/counters/symbol_error", "5")]);
+    terminal
+        .sees("! symbol_error")
+        .sees("+5")
+        .press("6")
+        .sees("physical-errors")
+        .press("1z")
+        .no_longer_sees("! symbol_error");
+    terminal.press("q").ends_with(0).sees("errors: symbol_error +5");
+}
+
+#[test]
+fn an_interface_can_be_watched_where_there_is_no_device() {
+    let empty = tempfile::tempdir().unwrap();
+    let ran = run(&format!("watch --count 1 --sysfs-root {}", empty.path().display()));
+    assert!(ran.code == 0 && ran.err.contains("No RDMA device"), "{}", ran.err);
+    assert!(number(&run("watch -d lo --count 2 --interval 0.1 --json").lines("port")[1]["tx_gbps"]) >= 0.0);
+}
+
+#[test]
+fn doctor_names_what_is_wrong_and_fails_only_on_what_is_critical() {
+    let (root, sysfs) = tree();
+    let ran = run(&format!("doctor --json {sysfs}"));
+    assert!(
+        ran.code == 1 && ran.lines("finding").iter().any(|finding| finding["id"] == "no-subnet-manager"),
+        "{}",
+        ran.out
+    );
+    fs::remove_dir_all(root.path().join("class")).unwrap();
+    let ran = run_on(&LOOPNIC, &format!("doctor {sysfs}"));
+    assert_eq!(ran.code, 0, "{}", ran.out);
+    let (_server, port) = Background::server("");
+    let ran = run(&format!("doctor 127.0.0.1 -p {port} -d tcp --json"));
+    assert!(ran.code == 0 && ran.lines("finding").iter().any(|finding| finding["id"] == "path-works"), "{}", ran.out);
+    run("doctor 127.0.0.1 -p 1 -d tcp").fails_with(1, &["nobody is listening"]);
+}
+
+/// `SYSFS_TREES` names a folder of captured trees, each of which can stand for /sys.
+#[test]
+fn captured_trees_read_as_their_files_say() {
+    let Some(trees) = std::env::var_os("SYSFS_TREES") else { return skip("SYSFS_TREES is not set") };
+    let names = |folder: &Path| {
+        fs::read_dir(folder).into_iter().flatten().map(|entry| entry.unwrap().path()).collect::<Vec<_>>()
+    };
+    for root in names(Path::new(&trees)).into_iter().filter(|root| root.is_dir()) {
+        let ports = run(&format!("watch --count 1 --json --sysfs-root {}", root.display())).lines("port");
+        let folders: Vec<_> =
+            names(&root.join("class/infiniband")).iter().flat_map(|device| names(&device.join("ports"))).collect();
+        assert!(ports.len() == folders.len() && !ports.is_empty());
+        for port in ports {
+            let folder =
+                root.join(format!("class/infiniband/{}/ports/{}", port["device"].as_str().unwrap(), port["port"]));
+            let rate = fs::read_to_string(folder.join("rate")).unwrap();
+            assert_eq!(port["rate_gbps"].as_f64(), rate.split(' ').next().unwrap().parse().ok());
+            for file in
+                ["counters", "counters_ext", "hw_counters"].iter().flat_map(|source| names(&folder.join(source)))
+            {
+                let (name, text) =
+                    (file.strip_prefix(&folder).unwrap().to_str().unwrap(), fs::read_to_string(&file).unwrap());
+                let expected = text.trim().parse().ok().filter(|_| !name.ends_with("lifespan"));
+                assert_eq!(port["counters"][name]["value"].as_u64(), expected, "{}", file.display());
+            }
+        }
+    }
+}
