@@ -228,6 +228,19 @@ def watching(rig: Rig, rounds: int) -> list[Figure]:
     ]
 
 
+def recording(rig: Rig, rounds: int) -> list[Figure]:
+    """One round of each: they take a minute, and hardly vary."""
+    megabytes, opened_s, summed_s = rig.measured_inside("measure_a_days_recording")
+    halfway_mb, final_mb = rig.measured_inside("measure_thirty_days")
+    return [
+        at_most(1, "A day's recording, synthetic", "MB", megabytes, "the goal", 50),
+        at_most(1, "Opening it for `replay`", "s", opened_s, "the goal", 2),
+        at_most(1, "Opening it and reading it all, for `report`", "s", summed_s, "the goal", 2),
+        at_most(1, "Memory after 30 synthetic days", "MB", final_mb, "the goal", 50),
+        at_most(1.1, "The same", "MB", final_mb, "after 15 days", halfway_mb),
+    ]
+
+
 def lab(rig: Rig, rounds: int) -> list[Figure]:
     rxe_lab = str(LAB / "rxe-lab")
     prepared = subprocess.run([rxe_lab, "--prepare"], stderr=subprocess.PIPE, text=True, check=False)
@@ -269,5 +282,6 @@ ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
     "qps": qps,
     "pacing": pacing,
     "watch": watching,
+    "recording": recording,
     "lab": lab,
 }

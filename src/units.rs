@@ -1,6 +1,6 @@
 //! Sizes, times and rates, as users type them and as they read them.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 /// `4096`, `64K`, `64KB` or `1MiB`. Every suffix is binary, as in perftest.
 pub fn parse_size(text: &str) -> Result<u64, String> {
@@ -95,6 +95,17 @@ pub fn size(bytes: u64) -> String {
         true => format!("{} {unit}", bytes >> shift),
         false => format!("{} {unit}", figure(bytes as f64 / (1u64 << shift) as f64)),
     }
+}
+
+/// RFC 3339, in UTC.
+pub fn stamp(time: SystemTime) -> String {
+    const YEAR_9999: Duration = Duration::from_secs(253_370_764_800);
+    humantime::format_rfc3339_millis(time.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + YEAR_9999)).to_string()
+}
+
+/// `2027-01-15 03:00:41`, in UTC.
+pub fn moment(time: SystemTime) -> String {
+    stamp(time)[..19].replace('T', " ")
 }
 
 /// `00:02:41`, with days in front once there are any.

@@ -1,12 +1,18 @@
 //! The command line.
 
-use std::{ffi::OsString, net::IpAddr, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+    time::Duration,
+};
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::options::{Cores, TestOptions, core_list, period};
 use crate::{
     peer::{DEFAULT_PORT, Permission},
+    units,
     widgets::theme::Palette,
 };
 
@@ -21,6 +27,35 @@ pub struct Cli {
     pub profile: Option<PathBuf>,
     #[command(flatten)]
     pub output: Output,
+    #[command(flatten)]
+    pub keeping: Keeping,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Recording and metrics")]
+pub struct Keeping {
+    /// Record a run or a watch in this file, or in a new one in this folder
+    #[arg(long, global = true, value_name = "FILE")]
+    pub record: Option<PathBuf>,
+    /// Go on in FILE.1, FILE.2 and so on, each time a file has this size
+    #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
+    pub rotate_size: Option<u64>,
+    /// The same, each time a file has this age
+    #[arg(long, global = true, value_name = "TIME", value_parser = period)]
+    pub rotate_age: Option<Duration>,
+    /// Replace a recording or a report that exists
+    #[arg(long, global = true)]
+    pub overwrite: bool,
+    /// Serve Prometheus metrics at /metrics [default address: 127.0.0.1]
+    #[arg(long, global = true, value_name = "[ADDR:]PORT", value_parser = listen_address)]
+    pub metrics: Option<SocketAddr>,
+}
+
+fn listen_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.trim_start_matches("localhost").trim_start_matches(':').parse();
+    port.map(|port| SocketAddr::from((Ipv4Addr::LOCALHOST, port)))
+        .or_else(|_| text.parse())
+        .map_err(|_| "write 9400, 0.0.0.0:9400 or [::]:9400".to_owned())
 }
 
 #[derive(Args, Clone)]
@@ -61,6 +96,7 @@ pub enum Action {
     #[command(args_override_self = true)]
     Run(Box<TestOptions>),
     /// Stay up and serve any test that a client asks for
+    #[command(args_override_self = true)]
     Serve(ServeOptions),
     /// List this host's RDMA ports
     Devices,
@@ -68,6 +104,30 @@ pub enum Action {
     Watch(WatchOptions),
     /// Say what is wrong with this host or, given HOST, with the path to it
     Doctor(DoctorOptions),
+    /// Play a recording in the console
+    Replay { file: PathBuf },
+    /// Sum a recording up, as text, JSON, a web page, CSV or an HdrHistogram log
+    Report(ReportOptions),
+    /// Say what differs between two recordings
+    Compare {
+        /// The one to measure against, such as a good node's
+        a: PathBuf,
+        b: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct ReportOptions {
+    pub file: PathBuf,
+    /// Write one self-contained page with charts
+    #[arg(long, value_name = "OUT")]
+    pub html: Option<PathBuf>,
+    /// Write a row for each --interval and port
+    #[arg(long, value_name = "OUT")]
+    pub csv: Option<PathBuf>,
+    /// Write the latencies of each --interval as an HdrHistogram interval log
+    #[arg(long, value_name = "OUT")]
+    pub hlog: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -81,6 +141,9 @@ pub struct WatchOptions {
     /// End after this many intervals' lines. The first is at once, and has values but no rates
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     pub count: Option<u64>,
+    /// Exit with 3 if a counter of trouble rises
+    #[arg(long)]
+    pub no_errors: bool,
 }
 
 #[derive(Args)]

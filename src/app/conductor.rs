@@ -9,12 +9,13 @@ use tokio::{
 
 use super::{knob::Knob, probe::Probe, request::Request};
 use crate::{
+    counters::sampler::Sampler,
     engine::{
         loops::PeerKind,
         plan::{Direction, Length, Plan},
     },
     failure::{Failure, Result},
-    peer::{Halt, Limits, Run, Session, Stock},
+    peer::{Halt, Limits, Run, Scope, Session, Stock},
     timeline::{
         event::{Event, Feed, NoticeKind, Whose},
         measurement::Measurement,
@@ -25,6 +26,13 @@ use crate::{
 const SWEEP_POINT: Duration = Duration::from_millis(500);
 /// How long a user who has asked to stop waits for the messages in flight.
 const STOP_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The wait before an endless run connects anew. It stays short at first, so that it hardly lengthens a brief outage,
+/// and starts over once a connection has lasted.
+const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const EARLY_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const STEADY: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Steer {
@@ -40,6 +48,7 @@ pub type Wheel = mpsc::UnboundedSender<Steer>;
 pub fn start(request: Request, usual_length: Length, feed: Feed) -> Wheel {
     let (wheel, steering) = mpsc::unbounded_channel();
     tokio::spawn(async move {
+        feed.send(Event::Asked(Arc::new(request.intent.clone())));
         feed.send(Event::Connecting(request.plan.test, request.target.host.clone()));
         let course = Course {
             steering,
@@ -50,7 +59,10 @@ pub fn start(request: Request, usual_length: Length, feed: Feed) -> Wheel {
             is_paused: false,
             is_stopped: false,
         };
-        Conductor { request, usual_length, feed: feed.clone(), course }.conduct().await;
+        let (scope, sampler, began_at) = Default::default();
+        Conductor { request, usual_length, feed: feed.clone(), course, scope, sampler, segments: 0, began_at }
+            .conduct()
+            .await;
         feed.send(Event::Finished);
     });
     wheel
@@ -125,31 +137,65 @@ struct Conductor {
     usual_length: Length,
     feed: Feed,
     course: Course,
+    /// The counters are followed from one connection to the next.
+    scope: Scope,
+    sampler: Option<Sampler>,
+    segments: usize,
+    began_at: Option<Instant>,
 }
 
 impl Conductor {
     async fn conduct(mut self) {
-        let Request { plan, placement, target, linger, .. } = self.request.clone();
-        let mut session =
-            match self.course.unless_stopped(&plan, Session::open(&target, &plan, &placement, &self.feed)).await {
-                Some(Ok(session)) => session,
-                Some(Err(failure)) => return self.feed.send(Event::Failed(failure)),
-                None => return,
+        let (mut failure, mut pause, mut failures) = (self.attempt().await.err(), FIRST_PAUSE, 0u64);
+        // A command that could not even begin is wrong, and waiting would not mend it.
+        while self.request.plan.endures && self.segments > 0 && !self.course.is_stopped {
+            let Some(reason) = failure.take() else { break };
+            self.feed.send(Event::Broke(reason));
+            let (plan, tried_at) = (self.request.plan.clone(), Instant::now());
+            if self.course.unless_stopped(&plan, sleep(pause)).await.is_some() {
+                failure = self.attempt().await.err();
+            }
+            let has_lasted = self.began_at.is_some_and(|began| began > tried_at && began.elapsed() > STEADY);
+            failures = if has_lasted { 0 } else { failures + 1 };
+            pause = if has_lasted {
+                FIRST_PAUSE
+            } else {
+                (pause * 3 / 2).min(if failures < 100 { EARLY_PAUSE } else { LONGEST_PAUSE })
             };
+        }
+        if let Some(sampler) = self.sampler.take() {
+            sampler.finish().await;
+        }
+        // Last, so that both ends' final counters are there to explain it.
+        let is_survived = self.request.plan.endures && self.segments > 0;
+        failure.into_iter().for_each(|failure| {
+            self.feed.send(if is_survived { Event::Broke(failure) } else { Event::Failed(failure) })
+        });
+    }
+
+    /// One connection, from its start to its end.
+    async fn attempt(&mut self) -> Result<()> {
+        let Request { plan, placement, target, linger, .. } = self.request.clone();
+        let opened = self.course.unless_stopped(&plan, Session::open(&target, &plan, &placement, &self.feed)).await;
+        let Some(mut session) = opened.transpose()? else { return Ok(()) };
+        self.scope.turn_to(&session);
         let feed = self.feed.clone();
-        let sampler = session.survey().start(move |seen| feed.send(Event::Observed(Whose::Here, seen)));
+        self.sampler.get_or_insert_with(|| {
+            self.scope.survey(&placement.sysfs).start(move |seen| feed.send(Event::Observed(Whose::Here, seen)))
+        });
         let mut probe = None;
-        let failure = self.play(&mut session, &mut probe).await.err();
+        let played = self.play(&mut session, &mut probe).await;
         if let Some(probe) = probe {
             probe.stop().await;
         }
-        sampler.finish().await;
-        let linger = if failure.is_none() { linger } else { Duration::ZERO };
+        let linger = if played.is_ok() { linger } else { Duration::ZERO };
         session
-            .close(failure.as_ref(), async { self.course.unless_stopped(&plan, sleep(linger)).await.unwrap_or(()) })
+            .close(played.as_ref().err(), async {
+                self.course.unless_stopped(&plan, sleep(linger)).await.unwrap_or(())
+            })
             .await;
-        // Last, so that both ends' final counters are there to explain it.
-        failure.into_iter().for_each(|failure| self.feed.send(Event::Failed(failure)));
+        self.scope.let_go();
+        played
     }
 
     /// The plan of each segment that is known beforehand.
@@ -219,7 +265,6 @@ impl Conductor {
                 .await
                 .transpose()?;
         }
-        let mut index = 0;
         while let Some((plan, sweep)) = programme.pop_front() {
             if !is_stock {
                 self.course.unless_stopped(&plan, session.prepare(&plan)).await.transpose()?;
@@ -229,9 +274,8 @@ impl Conductor {
             }
             let mut used_ns = 0;
             if self.course.next.is_none() {
-                let segment = Arc::new(session.segment(index, &plan, sweep));
+                let segment = Arc::new(session.segment(self.segments, &plan, sweep));
                 used_ns = self.measure(session, segment, probe.as_ref()).await?;
-                index += 1;
             }
             let goes_on = self.course.next.is_some();
             while self.course.is_paused && !self.course.is_stopped {
@@ -243,6 +287,8 @@ impl Conductor {
                 *nanos = nanos.saturating_sub(used_ns);
             }
             if goes_on && next.check().is_ok() {
+                // The next connection, if it takes one, keeps what the knobs have changed.
+                (self.request.plan, self.request.size_is_given) = (next.clone(), true);
                 programme.push_front((next, None));
             }
         }
@@ -267,7 +313,8 @@ impl Conductor {
         }
         probe.map(Probe::take);
         self.feed.send(Event::Began(segment.clone()));
-        let began = Instant::now();
+        let began = *self.began_at.insert(Instant::now());
+        self.segments += 1;
         let (measurement, failure) = self.run(session, segment.clone(), Some(self.feed.clone()), plan.length).await?;
         let measurement = Measurement {
             probe: probe.map(Probe::take),

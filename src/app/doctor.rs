@@ -4,7 +4,7 @@ use std::{path::Path, sync::Arc, time::Duration};
 
 use tokio::{sync::watch, time::timeout};
 
-use super::{cli::DoctorOptions, devices, hub, request::Request, settings::Settings};
+use super::{cli::DoctorOptions, devices, hub::Hub, request::Request, settings::Settings};
 use crate::{
     counters::{catalogue::Severity, port::PortReading, sampler::Survey},
     diagnosis::checkup,
@@ -13,7 +13,7 @@ use crate::{
         plan::{Direction, Length, Plan},
     },
     failure::{Failure, Result},
-    peer::{Halt, Run, Session},
+    peer::{Halt, Run, Scope, Session},
     report::checkup::{Checkup, Examined},
     timeline::{
         event::{Event, Feed, Whose},
@@ -96,8 +96,10 @@ async fn examine_path(request: &Request, feed: &Feed) -> Result<Finding> {
     if session.peer_kind() == PeerKind::Perftest {
         return Err(Failure::setup("a perftest server tells nothing of its host", "Run `rdmascope serve` there."));
     }
-    let observer = feed.clone();
-    let sampler = session.survey().start(move |seen| observer.send(Event::Observed(Whose::Here, seen)));
+    let (observer, scope) = (feed.clone(), Scope::default());
+    scope.turn_to(&session);
+    let sampler =
+        scope.survey(&request.placement.sysfs).start(move |seen| observer.send(Event::Observed(Whose::Here, seen)));
     tokio::time::sleep(WATCH).await;
     let verdict = try_path(&mut session, request).await;
     sampler.finish().await;
@@ -106,7 +108,8 @@ async fn examine_path(request: &Request, feed: &Feed) -> Result<Finding> {
 }
 
 pub async fn examine(options: &DoctorOptions, root: &Path) -> Result<Checkup> {
-    let ((feed, mut entries), here) = (hub::start(), End::here(Vec::new(), root));
+    let ((hub, mut entries), here) = (Hub::start(None, None)?, End::here(Vec::new(), root));
+    let feed = hub.feed.clone();
     let subject = Subject { whose: Whose::Here, host: here.host.clone(), port: None };
     let mut ports = devices::inventory(root);
     let is_tcp = options.device.as_deref() == Some("tcp");

@@ -11,6 +11,7 @@ mod options;
 mod probe;
 mod profile;
 mod request;
+mod review;
 mod settings;
 mod signals;
 mod watch;
@@ -24,19 +25,27 @@ use std::{
 use clap::ArgMatches;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
+#[cfg(test)]
+pub use self::hub::Conclusions;
 use self::{
-    cli::{Action, Cli, Output, ServeOptions},
+    cli::{Action, Cli, Keeping, Output, ServeOptions},
     conductor::Steer,
-    console::Opening,
+    console::{Opening, Replay},
+    hub::Hub,
     settings::Settings,
     signals::Endings,
+    watch::Watch,
 };
 use crate::{
     engine::{placement::Placement, plan::Length, verbs},
     failure::{Failure, Result},
     peer::{Server, ServerConfig, Token},
-    report::{Format, Reporter, inventory},
-    timeline::event::{Entries, Event, Feed, NoticeKind},
+    recording::Destination,
+    report::{Format, Reporter, inventory, metrics::Metrics},
+    timeline::{
+        event::{Entries, Entry, Event, Feed, NoticeKind},
+        intent::THRESHOLD_MISSED,
+    },
 };
 
 const USUAL_INTERVAL: Duration = Duration::from_secs(1);
@@ -87,60 +96,107 @@ impl Output {
     }
 }
 
+impl Cli {
+    /// Refuses a global option that this command would have to ignore.
+    fn check(&self) -> Result<()> {
+        let Keeping { record, rotate_size, rotate_age, overwrite, metrics } = &self.keeping;
+        let is_test = matches!(self.command, None | Some(Action::Run(_)));
+        let is_live = is_test || matches!(self.command, Some(Action::Watch(_)));
+        let rules = [
+            (self.profile.is_some() && !is_test, "--profile", "`run`, or `rdmascope` alone"),
+            (record.is_some() && !is_live, "--record", "`run` or `watch`"),
+            (
+                metrics.is_some() && !is_live && !matches!(self.command, Some(Action::Serve(_))),
+                "--metrics",
+                "`run`, `watch` or `serve`",
+            ),
+            (rotate_size.is_some() && record.is_none(), "--rotate-size", "--record"),
+            (rotate_age.is_some() && record.is_none(), "--rotate-age", "--record"),
+            (
+                *overwrite && record.is_none() && !matches!(self.command, Some(Action::Report(_))),
+                "--overwrite",
+                "--record or `report`",
+            ),
+        ];
+        let broken = rules.into_iter().find(|(is_broken, ..)| *is_broken);
+        broken.map_or(Ok(()), |(_, option, place)| {
+            Err(Failure::usage(format!("{option} has no meaning here"), format!("It goes with {place}.")))
+        })
+    }
+
+    /// Call it once the command is known to be sound, since it makes the recording's file.
+    fn hub(&self) -> Result<(Hub, Entries)> {
+        let Keeping { record, rotate_size, rotate_age, overwrite, metrics } = &self.keeping;
+        let endpoint = metrics.map(Metrics::serve).transpose()?;
+        let destination = record.clone().map(|path| Destination {
+            path,
+            overwrites: *overwrite,
+            most_bytes: *rotate_size,
+            most_age: *rotate_age,
+        });
+        let (metrics, address) = endpoint.unzip();
+        let (hub, entries) = Hub::start(destination, metrics)?;
+        address.into_iter().for_each(|address| {
+            hub.feed.notice(NoticeKind::Listening, format!("Metrics are at http://{address}/metrics"))
+        });
+        Ok((hub, entries))
+    }
+}
+
 /// Returns the exit code.
 async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
-    let (output, (feed, entries)) = (&cli.output, hub::start());
-    let profile = cli.profile.as_deref().map(profile::load).transpose()?;
-    if profile.is_some() && !matches!(cli.command, None | Some(Action::Run(_))) {
-        return Err(Failure::usage(
-            "--profile describes a test",
-            "Give it to `rdmascope run`, or to `rdmascope` alone.",
-        ));
-    }
+    cli.check()?;
+    let (output, profile) = (&cli.output, cli.profile.as_deref().map(profile::load).transpose()?.unwrap_or_default());
     match &cli.command {
-        None if output.wants_console() => {
-            console::show(Opening::Form(profile.unwrap_or_default()), output, feed, entries).await
-        }
+        None if output.wants_console() => console::show(Opening::Form(profile), output, cli.hub()?).await,
         None => Err(Failure::usage(
             "the console needs a terminal",
             "Name a command, such as `rdmascope run write-bw`; see --help.",
         )),
         Some(Action::Devices) => {
-            let ports = devices::inventory(&output.sysfs_root);
-            finish_writing(io::stdout().write_all(inventory::listing(&ports, output.format()).as_bytes()))
+            write_out(&inventory::listing(&devices::inventory(&output.sysfs_root), output.format()))
         }
         Some(Action::Doctor(options)) => {
             let checkup = doctor::examine(options, &output.sysfs_root).await?;
-            finish_writing(io::stdout().write_all(checkup.text(output.format()).as_bytes()))?;
+            write_out(&checkup.text(output.format()))?;
             checkup.failure.clone().map_or(Ok(checkup.is_critical().into()), Err)
         }
         Some(Action::Watch(options)) => {
-            let wheel =
-                watch::start(options, &output.sysfs_root, output.interval.unwrap_or(USUAL_INTERVAL), feed.clone())?;
+            let watch = Watch::new(options, &output.sysfs_root)?;
+            let (hub, entries) = cli.hub()?;
+            let wheel = watch.start(output.interval.unwrap_or(USUAL_INTERVAL), hub.feed.clone());
             if output.wants_console() && options.count.is_none() {
-                console::show(Opening::Watching(wheel), output, feed, entries).await
+                console::show(Opening::Watching(wheel), output, (hub, entries)).await
             } else {
-                print(output.reporter(None), entries, Some(wheel)).await
+                print(output.reporter(None), (hub, entries), Some(wheel)).await
             }
         }
         Some(Action::Serve(options)) => {
-            let _server = serve(options, output, feed.clone())?;
+            let (hub, entries) = cli.hub()?;
+            let _server = serve(options, output, hub.feed.clone())?;
             if output.wants_console() {
-                console::show(Opening::Serving, output, feed, entries).await
+                console::show(Opening::Serving, output, (hub, entries)).await
             } else {
-                print(output.reporter(None), entries, None).await
+                print(output.reporter(None), (hub, entries), None).await
             }
         }
         Some(Action::Run(_)) => {
-            let typed = matches.subcommand().map(|(_, matches)| Settings::typed_in(matches)).unwrap_or_default();
-            let settings = typed.over(profile.unwrap_or_default());
+            let settings =
+                matches.subcommand().map(|(_, matches)| Settings::typed_in(matches)).unwrap_or_default().over(profile);
             let request = settings.request(&output.sysfs_root)?;
+            let (hub, entries) = cli.hub()?;
             if output.wants_console() {
-                return console::show(Opening::Run(settings), output, feed, entries).await;
+                return console::show(Opening::Run(settings), output, (hub, entries)).await;
             }
-            let reporter = output.reporter(request.report_period).with_peak(request.shows_peak);
-            print(reporter, entries, Some(conductor::start(request, Length::of(UNATTENDED_LENGTH), feed))).await
+            let (reporter, feed) = (output.reporter(request.report_period), hub.feed.clone());
+            print(reporter, (hub, entries), Some(conductor::start(request, Length::of(UNATTENDED_LENGTH), feed))).await
         }
+        Some(Action::Replay { file }) if output.wants_console() => {
+            console::show(Opening::Replay(Box::new(Replay::open(file)?)), output, cli.hub()?).await
+        }
+        Some(Action::Replay { file }) => review::print(file, output),
+        Some(Action::Report(options)) => review::report(options, output, cli.keeping.overwrite),
+        Some(Action::Compare { a, b }) => review::compare([a, b], output),
     }
 }
 
@@ -180,24 +236,44 @@ fn finish_writing(written: io::Result<()>) -> Result<u8> {
     }
 }
 
+fn write_out(text: &str) -> Result<u8> {
+    finish_writing(io::stdout().write_all(text.as_bytes()))
+}
+
+/// The exit code that an entry calls for, given the one so far. A failure outweighs a missed threshold.
+fn exit_code(so_far: u8, entry: &Entry) -> u8 {
+    match &entry.event {
+        _ if entry.client > 0 => so_far,
+        Event::Connecting(..) => 0,
+        Event::Failed(failure) => failure.exit_code(),
+        Event::Found(finding) if &*finding.id == THRESHOLD_MISSED && so_far == 0 => 3,
+        _ => so_far,
+    }
+}
+
 /// Prints events until the run has finished or, for a server, until a signal.
-async fn print(mut reporter: Reporter, mut entries: Entries, wheel: Option<conductor::Wheel>) -> Result<u8> {
+async fn print(
+    mut reporter: Reporter,
+    (hub, mut entries): (Hub, Entries),
+    wheel: Option<conductor::Wheel>,
+) -> Result<u8> {
     let (mut endings, mut code, mut written) = (Endings::listen().map_err(system_failure)?, 0, Ok(()));
     let stop = || wheel.as_ref().is_some_and(|wheel| wheel.send(Steer::Stop).is_ok());
-    let is_server = wheel.is_none();
+    let mut report = |entry: &Entry| reporter.report(entry, &mut io::stdout().lock(), &mut io::stderr());
     loop {
         tokio::select! {
             Some(entry) = entries.next() => {
-                written = written.and_then(|()| reporter.report(&entry, &mut io::stdout().lock(), &mut io::stderr()));
-                match entry.event {
-                    Event::Failed(failure) if entry.client == 0 => code = failure.exit_code(),
-                    Event::Finished if entry.client == 0 => break,
-                    _ if written.is_err() && !stop() && is_server => break,
-                    _ => {}
+                (written, code) = (written.and_then(|()| report(&entry)), exit_code(code, &entry));
+                if (matches!(entry.event, Event::Finished) && entry.client == 0) || (written.is_err() && !stop() && wheel.is_none()) {
+                    break;
                 }
             }
-            () = endings.next() => if !stop() { break },
+            () = endings.next() => if !stop() && wheel.is_none() { break },
         }
     }
-    finish_writing(written).map(|_| code)
+    hub.close().await;
+    finish_writing(
+        written.and_then(|()| std::iter::from_fn(|| entries.try_next()).try_for_each(|entry| report(&entry))),
+    )
+    .map(|_| code)
 }

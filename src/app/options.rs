@@ -51,6 +51,13 @@ fn microseconds(text: &str) -> Result<Duration, String> {
     units::parse_time(text, Duration::from_micros(1))
 }
 
+fn positive(text: &str) -> Result<f64, String> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| *number > 0.0 && number.is_finite())
+        .ok_or_else(|| "write a number above zero, such as 0.5".to_owned())
+}
+
 fn number<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
     let parsed = match text.strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16),
@@ -122,7 +129,7 @@ pub struct TestOptions {
     #[arg(long, value_name = "RATE", help_heading = "Common")]
     pub rate_limit: Option<f64>,
 
-    /// Run until interrupted; -D then sets the time between reports
+    /// Run until interrupted, and connect anew after a fault; -D then sets the time between reports
     #[arg(long, help_heading = "Traffic")]
     pub run_infinitely: bool,
     /// The server sends, and the client receives
@@ -283,6 +290,22 @@ pub struct TestOptions {
     /// Register memory without PCIe relaxed ordering
     #[arg(long, help_heading = "Memory and CPU")]
     pub disable_pcie_relaxed: bool,
+
+    /// Exit with 3 if a result is below this many Gb/s
+    #[arg(long, value_name = "GBPS", value_parser = positive, help_heading = "Thresholds")]
+    pub min_gbps: Option<f64>,
+    /// Exit with 3 if a result is below this many million messages a second
+    #[arg(long, value_name = "MPPS", value_parser = positive, help_heading = "Thresholds")]
+    pub min_mpps: Option<f64>,
+    /// Exit with 3 if a result's 99th percentile is above this; a bare number is microseconds
+    #[arg(long, value_name = "TIME", value_parser = microseconds, help_heading = "Thresholds")]
+    pub max_p99: Option<Duration>,
+    /// Exit with 3 if any one latency is above this; a bare number is microseconds
+    #[arg(long, value_name = "TIME", value_parser = microseconds, help_heading = "Thresholds")]
+    pub max_latency: Option<Duration>,
+    /// Exit with 3 if a counter of trouble rises at either end
+    #[arg(long, help_heading = "Thresholds")]
+    pub no_errors: bool,
 
     /// Leave the peak and the worst interval out of the summary
     #[arg(short = 'N', long = "noPeak", alias = "no-peak", help_heading = "Summary")]

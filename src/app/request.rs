@@ -13,7 +13,10 @@ use crate::{
     failure::{Failure, Result},
     peer::{DEFAULT_PORT, Target, Token},
     text::Text,
-    timeline::segment::Axis,
+    timeline::{
+        intent::{Intent, Thresholds},
+        segment::Axis,
+    },
     units,
 };
 
@@ -35,7 +38,7 @@ pub struct Request {
     pub probe: bool,
     pub linger: Duration,
     pub report_period: Option<Duration>,
-    pub shows_peak: bool,
+    pub intent: Intent,
 }
 
 pub fn device_list(names: Option<&str>) -> Vec<Text> {
@@ -220,6 +223,7 @@ impl TestOptions {
             old_post_send: self.use_old_post_send,
             mr_per_qp: self.mr_per_qp,
             hugepages: self.use_hugepages,
+            endures: self.run_infinitely,
             relaxed_ordering: !self.disable_pcie_relaxed,
             path: plan::Path {
                 service_level: self.sl.unwrap_or(usual.path.service_level),
@@ -232,6 +236,22 @@ impl TestOptions {
                 retry_count: self.retry_count.unwrap_or(usual.path.retry_count),
             },
             test,
+        }
+    }
+
+    fn intent(&self) -> Intent {
+        let (max_p99_ns, max_latency_ns) = (self.max_p99.map(units::nanos), self.max_latency.map(units::nanos));
+        Intent {
+            command: Text::default(),
+            thresholds: Thresholds {
+                min_gbps: self.min_gbps,
+                min_mpps: self.min_mpps,
+                max_p99_ns,
+                max_latency_ns,
+                no_errors: self.no_errors,
+            },
+            period_ns: units::nanos(self.duration.filter(|_| self.run_infinitely).unwrap_or(Duration::from_secs(1))),
+            hides_peak: self.no_peak,
         }
     }
 
@@ -290,7 +310,7 @@ impl TestOptions {
             probe: self.probe,
             linger: self.wait_destroy.unwrap_or_default(),
             report_period: self.duration.filter(|_| self.run_infinitely),
-            shows_peak: !self.no_peak,
+            intent: self.intent(),
         })
     }
 }

@@ -18,7 +18,20 @@ static COMMAND: LazyLock<Command> = LazyLock::new(|| {
 });
 
 /// Options that perftest does not have.
-const OURS_ALONE: [&str; 7] = ["sweep", "probe", "threads", "verify", "peer-device", "token-file", "core"];
+const OURS_ALONE: &[&str] = &[
+    "sweep",
+    "probe",
+    "threads",
+    "verify",
+    "peer-device",
+    "token-file",
+    "core",
+    "min-gbps",
+    "min-mpps",
+    "max-p99",
+    "max-latency",
+    "no-errors",
+];
 const LENGTHS: [&str; 3] = ["iters", "duration", "run-infinitely"];
 
 /// One option, as `TestOptions` declares it.
@@ -168,9 +181,11 @@ impl Settings {
             .clone()
             .try_get_matches_from(self.arguments())
             .and_then(|matches| TestOptions::from_arg_matches(&matches));
-        options
-            .map_err(|error| Failure::usage(reason(&error), "`rdmascope run --help` describes each option."))?
-            .request(sysfs)
+        let options =
+            options.map_err(|error| Failure::usage(reason(&error), "`rdmascope run --help` describes each option."))?;
+        let mut request = options.request(sysfs)?;
+        request.intent.command = self.command_line().into();
+        Ok(request)
     }
 
     fn flags(&self, spell: impl Fn(&'static str) -> String) -> impl Iterator<Item = String> {

@@ -1,6 +1,10 @@
 //! `watch`: counters only, with no traffic and no privilege.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use tokio::sync::mpsc;
 
@@ -18,6 +22,7 @@ use crate::{
     text::Text,
     timeline::{
         event::{Event, Feed, NoticeKind, Whose},
+        intent::{Intent, Thresholds},
         segment::End,
     },
 };
@@ -58,42 +63,65 @@ impl Choice {
     }
 }
 
-/// Watches in the background, and ends with `Event::Finished`. `interval` is the time between two lines of output.
-pub fn start(options: &WatchOptions, root: &Path, interval: Duration, feed: Feed) -> Result<Wheel> {
-    let (choice, sysfs) =
-        (Choice { devices: device_list(options.devices.as_deref()), port: options.ib_port }, root.to_owned());
-    choice.check(root)?;
-    feed.send(Event::Watching(Arc::new(End::here(Vec::new(), root))));
-    if choice.ports(root).is_empty() {
-        feed.notice(
-            NoticeKind::Note,
-            "No RDMA device was found. `rdmascope watch -d IFACE` watches a network interface.",
-        );
+pub struct Watch {
+    choice: Choice,
+    root: PathBuf,
+    lines: Option<u64>,
+    thresholds: Thresholds,
+}
+
+impl Watch {
+    pub fn new(options: &WatchOptions, root: &Path) -> Result<Self> {
+        let choice = Choice { devices: device_list(options.devices.as_deref()), port: options.ib_port };
+        choice.check(root)?;
+        Ok(Self {
+            choice,
+            root: root.to_owned(),
+            lines: options.count,
+            thresholds: Thresholds { no_errors: options.no_errors, ..Thresholds::default() },
+        })
     }
-    // A narrow counter could wrap twice in a long interval, so that is made of several rounds.
-    let rounds_per_line = interval.as_secs_f64().ceil() as u32;
-    let mut rounds_left =
-        options.count.map_or(u64::MAX, |lines| (lines - 1).saturating_mul(rounds_per_line.into()).saturating_add(1));
-    let ((wheel, mut steering), observer) = (mpsc::unbounded_channel(), feed.clone());
-    let own_wheel = wheel.clone();
-    let survey = Survey {
-        period: interval / rounds_per_line,
-        with_owners: true,
-        ..Survey::of(root, move || choice.ports(&sysfs))
-    };
-    let sampler = survey.start(move |observation| {
-        if rounds_left > 0 {
-            observer.send(Event::Observed(Whose::Here, observation));
-            rounds_left -= 1;
+
+    /// Watches in the background, and ends with `Event::Finished`. `interval` is the time between two lines of output.
+    pub fn start(self, interval: Duration, feed: Feed) -> Wheel {
+        let Self { choice, root, lines, thresholds } = self;
+        feed.send(Event::Asked(Arc::new(Intent {
+            command: "rdmascope watch".into(),
+            thresholds,
+            ..Intent::default()
+        })));
+        feed.send(Event::Watching(Arc::new(End::here(Vec::new(), &root))));
+        if choice.ports(&root).is_empty() {
+            feed.notice(
+                NoticeKind::Note,
+                "No RDMA device was found. `rdmascope watch -d IFACE` watches a network interface.",
+            );
         }
-        if rounds_left == 0 {
-            let _ = own_wheel.send(Steer::Stop);
-        }
-    });
-    tokio::spawn(async move {
-        while !matches!(steering.recv().await, Some(Steer::Stop) | None) {}
-        sampler.finish().await;
-        feed.send(Event::Finished);
-    });
-    Ok(wheel)
+        // A narrow counter could wrap twice in a long interval, so that is made of several rounds.
+        let rounds_per_line = interval.as_secs_f64().ceil() as u32;
+        let mut rounds_left =
+            lines.map_or(u64::MAX, |lines| (lines - 1).saturating_mul(rounds_per_line.into()).saturating_add(1));
+        let ((wheel, mut steering), observer) = (mpsc::unbounded_channel(), feed.clone());
+        let own_wheel = wheel.clone();
+        let survey = Survey {
+            period: interval / rounds_per_line,
+            with_owners: true,
+            ..Survey::of(&root.clone(), move || choice.ports(&root))
+        };
+        let sampler = survey.start(move |observation| {
+            if rounds_left > 0 {
+                observer.send(Event::Observed(Whose::Here, observation));
+                rounds_left -= 1;
+            }
+            if rounds_left == 0 {
+                let _ = own_wheel.send(Steer::Stop);
+            }
+        });
+        tokio::spawn(async move {
+            while !matches!(steering.recv().await, Some(Steer::Stop) | None) {}
+            sampler.finish().await;
+            feed.send(Event::Finished);
+        });
+        wheel
+    }
 }

@@ -127,6 +127,16 @@ impl PortReading {
         rate(Signal::PacketsOut).zip(rate(Signal::PacketsIn))
     }
 
+    /// Gives a first reading its changes, from one that another sampler took this long before.
+    pub fn resume(&mut self, earlier: &Self, seconds: f64) {
+        self.seconds = seconds;
+        for (name, counter) in self.counters.iter_mut().filter(|(_, counter)| counter.status == Status::Ok) {
+            let before = earlier.counters.get(name).and_then(|earlier| earlier.value);
+            (counter.delta, counter.seconds) =
+                (counter.value.zip(before).and_then(|(now, before)| now.checked_sub(before)), seconds as f32);
+        }
+    }
+
     /// Makes this reading cover the one before it too.
     pub fn extend_back(&mut self, earlier: &Self) {
         self.seconds += earlier.seconds;

@@ -180,6 +180,12 @@ impl Evidence {
         }
     }
 
+    /// What the peer last said is no longer news.
+    pub fn part(&mut self) {
+        (self.traffic, self.has_given_up) = (None, false);
+        self.ends[Whose::Peer as usize].ports.clear();
+    }
+
     pub fn begin(&mut self, segment: Arc<Segment>) {
         (self.ends[0].end, self.ends[1].end) = (segment.here.clone(), segment.peer.clone());
         (self.has_met, self.is_local) = (true, segment.is_local);

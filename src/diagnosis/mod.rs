@@ -5,10 +5,12 @@ pub mod checkup;
 mod evidence;
 mod link_rules;
 mod loss_rules;
+pub mod outages;
 mod rate_rules;
 mod silence_rules;
 #[cfg(test)]
 mod tests;
+pub mod thresholds;
 
 use std::sync::Arc;
 
@@ -59,7 +61,9 @@ impl Analyst {
                     Event::Notice(NoticeKind::DeviceEvent, format!("{} {alert}", evidence.end(*whose).end.host).into())
                 }));
             }
-            Event::Failed(failure) => evidence.has_given_up = failure.cause == Cause::NoResponse,
+            Event::Failed(failure) | Event::Broke(failure) => {
+                evidence.has_given_up = failure.cause == Cause::NoResponse
+            }
             _ => return events,
         }
         if let Event::Reading(_) = entry.event {
@@ -73,8 +77,10 @@ impl Analyst {
             events.extend(ceiling.map(Event::Ceiling));
         }
         events.extend(self.review());
-        if let Event::Ended(_) = entry.event {
-            self.evidence.traffic.iter_mut().for_each(|traffic| traffic.is_over = true);
+        match entry.event {
+            Event::Ended(_) => self.evidence.traffic.iter_mut().for_each(|traffic| traffic.is_over = true),
+            Event::Broke(_) => self.evidence.part(),
+            _ => {}
         }
         events
     }

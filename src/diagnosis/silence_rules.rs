@@ -52,10 +52,6 @@ fn stall(evidence: &Evidence, traffic: &Traffic) -> Option<f64> {
     if evidence.has_given_up {
         return Some(silence);
     }
-    let burst = f64::from(plan.burst.unwrap_or(plan.post_list).max(plan.moderation(plan.size)));
-    let pause = plan
-        .rate
-        .map_or(plan.gap_ns as f64 / 1e9, |rate| burst * f64::from(plan.qps) / rate.messages_per_second(plan.size));
     let since = traffic.began + traffic.progressed + 0.6;
     // A large message on a slow link takes long too, but its packets are answered meanwhile.
     let is_answered = match (
@@ -66,10 +62,10 @@ fn stall(evidence: &Evidence, traffic: &Traffic) -> Option<f64> {
             received > sent / 256 && !evidence.end(Whose::Here).shows(&[GapReported, Resend])
                 || evidence.end(Whose::Here).shows(&[PeerNotReady])
         }
-        _ => silence < f64::from(plan.size) * f64::from(plan.qps) * burst * 8.0 / 10e6,
+        _ => silence < plan.bits_per_completion() / 10e6,
     };
     let sees_progress = plan.initiates(traffic.segment.side) || traffic.latest().messages > 0;
-    (!traffic.is_over && sees_progress && silence >= STALL + pause && !is_answered).then_some(silence)
+    (!traffic.is_over && sees_progress && silence >= STALL + plan.longest_pause() && !is_answered).then_some(silence)
 }
 
 fn no_response(evidence: &Evidence, has_wrong_gid: bool) -> Option<Finding> {

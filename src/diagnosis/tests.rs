@@ -76,6 +76,7 @@ impl History {
                 messages: (per_second * seconds) as u64,
                 waited_ns: (self.waiting * seconds * 1e9) as u64,
                 latency,
+                latency_since_ns: None,
             }));
             Whose::BOTH
                 .into_iter()

@@ -139,7 +139,8 @@ pub enum Direction {
     Both,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Side {
     Client,
     Server,
@@ -264,6 +265,8 @@ pub struct Plan {
     pub mr_per_qp: bool,
     pub hugepages: bool,
     pub relaxed_ordering: bool,
+    /// The client connects anew after a fault, so a silent path is given up sooner.
+    pub endures: bool,
     pub path: Path,
 }
 
@@ -312,6 +315,7 @@ impl Plan {
             mr_per_qp: false,
             hugepages: false,
             relaxed_ordering: true,
+            endures: false,
             path: Path::default(),
         }
     }
@@ -368,6 +372,18 @@ impl Plan {
         // A slowly paced run would otherwise report its progress in lumps.
         let per_millisecond = self.rate.map(|rate| (rate.messages_per_second(size) / f64::from(self.qps) / 1e3) as u32);
         self.cq_mod.unwrap_or(usual.min(per_millisecond.unwrap_or(usual))).clamp(1, self.depth())
+    }
+
+    /// The longest time, in seconds, for which pacing may keep a healthy run from completing anything.
+    pub fn longest_pause(&self) -> f64 {
+        let burst = f64::from(self.burst.unwrap_or(self.post_list).max(self.moderation(self.size)));
+        self.rate
+            .map_or(self.gap_ns as f64 / 1e9, |rate| burst * f64::from(self.qps) / rate.messages_per_second(self.size))
+    }
+
+    /// The bits that may be on their way before the next completion.
+    pub fn bits_per_completion(&self) -> f64 {
+        f64::from(self.size) * 8.0 * f64::from(self.moderation(self.size)) * f64::from(self.qps)
     }
 
     /// The QPs of one engine.

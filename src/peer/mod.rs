@@ -7,6 +7,7 @@ mod data;
 mod greeting;
 mod limits;
 mod perftest;
+mod scope;
 mod server;
 mod session;
 mod token;
@@ -18,6 +19,7 @@ pub use self::{
     budget::Permission,
     limits::Limits,
     perftest::Stock,
+    scope::Scope,
     server::{Server, ServerConfig},
     session::{Session, Target},
     token::Token,

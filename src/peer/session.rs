@@ -23,7 +23,6 @@ use super::{
     wire::{Message, Wanted},
 };
 use crate::{
-    counters::sampler::Survey,
     engine::{
         crew::{Crew, Terms},
         endpoint::{Site, interface_of, source_toward},
@@ -68,7 +67,7 @@ enum Far {
 pub struct Session {
     crew: Option<(Crew, Vec<OwnedSemaphorePermit>)>,
     far: Far,
-    site: Site,
+    pub(super) site: Site,
     placement: Placement,
     budget: Budget,
     pub here: End,
@@ -85,11 +84,6 @@ pub(super) async fn choose_site(carrier: Carrier, placement: &Placement, wishes:
 
 pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work).await.map_err(super::peer_lost)?
-}
-
-pub(super) fn survey(site: &Site, end: &End, placement: &Placement) -> Survey {
-    let (site, ports) = (site.clone(), end.ports());
-    Survey { alerts: Box::new(move || site.alerts()), ..Survey::of(&placement.sysfs, move || ports.clone()) }
 }
 
 async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
@@ -230,11 +224,6 @@ impl Session {
             is_local: target.host.is_none(),
         })));
         Ok(Self { crew: None, far, site, placement, budget: Budget::trusting(), here, peer, own_server })
-    }
-
-    /// This end's ports and devices.
-    pub fn survey(&self) -> Survey {
-        survey(&self.site, &self.here, &self.placement)
     }
 
     pub fn peer_kind(&self) -> PeerKind {

@@ -112,7 +112,8 @@ impl Readings {
         let window = plan.margin_ns..plan.length.nanos().map_or(u64::MAX, |nanos| nanos.saturating_sub(plan.margin_ns));
         while let Some(Sample { elapsed_ns, totals, latency }) = self.aligner.pop() {
             let messages = totals.sent.saturating_add(totals.received);
-            let reading = Reading { elapsed_ns, messages, waited_ns: totals.waited_ns, latency };
+            let reading =
+                Reading { elapsed_ns, messages, waited_ns: totals.waited_ns, latency, latency_since_ns: None };
             self.extremes.add(&reading, window.clone());
             self.feed.iter().for_each(|feed| feed.send(Event::Reading(reading.clone())));
         }

@@ -9,8 +9,9 @@ use tokio::{
 
 use super::{
     control::Control,
+    scope::Scope,
     server::{HANDSHAKE, ServerConfig, Shared},
-    session::{choose_site, survey},
+    session::choose_site,
     traffic::{self, Halt, Run},
     wire::{Message, Wanted},
 };
@@ -63,7 +64,7 @@ impl<'a> Visit<'a> {
         let end = End::here(site.endpoints.clone(), &placement.sysfs);
         self.control.send(Message::Located { end: end.clone(), notes: site.notes.clone() });
         let (feed, outbox) = (self.feed.clone(), self.control.outbox().clone());
-        let sampler = survey(&site, &end, &placement).start(move |observation| {
+        let sampler = Scope::of(&end, &site).survey(&placement.sysfs).start(move |observation| {
             outbox.offer(Message::Observed { observation: observation.clone() });
             feed.send(Event::Observed(Whose::Here, observation));
         });

@@ -5,18 +5,20 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::tally::Interval;
 use crate::{
     counters::port::{Counter, PortReading},
     engine::{distribution::Distribution, loops::PeerKind},
     failure::Failure,
     text::Text,
     timeline::{
+        endurance::{Endurance, Outage, Second},
         event::Whose,
         finding::{Ceiling, Finding},
         measurement::{Figures, Measurement},
+        periods::Interval,
         segment::Segment,
     },
+    units,
 };
 
 const SCHEMA: u32 = 1;
@@ -24,14 +26,14 @@ const SCHEMA: u32 = 1;
 /// A line's type, and its own fields.
 pub type Object = (&'static str, Value);
 
-fn joined(objects: impl IntoIterator<Item = Value>) -> Value {
+pub fn joined(objects: impl IntoIterator<Item = Value>) -> Value {
     let members =
         objects.into_iter().filter_map(|object| if let Value::Object(members) = object { Some(members) } else { None });
     Value::Object(members.flatten().collect::<Map<String, Value>>())
 }
 
 pub fn line((kind, fields): Object, time: SystemTime, host: &str, client: u64) -> Value {
-    let head = json!({ "type": kind, "time": humantime::format_rfc3339_millis(time).to_string(), "host": host });
+    let head = json!({ "type": kind, "time": units::stamp(time), "host": host });
     joined([head, if client > 0 { json!({ "client": client }) } else { Value::Null }, fields])
 }
 
@@ -146,6 +148,35 @@ pub fn finding(finding: &Finding) -> Object {
 
 pub fn event(elapsed: Duration, kind: impl Serialize, message: &str) -> Object {
     ("event", json!({ "elapsed_s": elapsed.as_secs_f64(), "kind": kind, "message": message }))
+}
+
+pub fn outage(elapsed: Duration, outage: &Outage, began: SystemTime) -> Object {
+    let (kind, head) =
+        event(elapsed, if outage.length.is_some() { "outage-ended" } else { "outage-began" }, &outage.describe());
+    (
+        kind,
+        joined([
+            head,
+            json!({ "began": units::stamp(began), "duration_s": outage.length.map(|length| length.as_secs_f64()), "cause": outage.cause }),
+        ]),
+    )
+}
+
+pub fn summary(run: &Endurance) -> Object {
+    let second = |second: &Second| json!({ "time": units::stamp(second.ended), "gbps": second.bits_per_second / 1e9 });
+    let fields = json!({
+        "seconds": run.length().map(|length| length.as_secs_f64()),
+        "messages": run.messages,
+        "bytes": u64::try_from(run.bytes).ok(),
+        "gbps": giga(run.bits_per_second()),
+        "latency_ns": run.latency.summary(),
+        "availability": run.availability(),
+        "outages": run.outages,
+        "downtime_s": run.downtime().as_secs_f64(),
+        "longest_outage_s": run.longest_outage().as_secs_f64(),
+        "worst_intervals": run.worst.iter().map(second).collect::<Vec<Value>>(),
+    });
+    ("summary", fields)
 }
 
 pub fn error(failure: &Failure) -> Object {

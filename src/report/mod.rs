@@ -1,10 +1,16 @@
 //! The timeline's events as lines: plain text for people, JSON for programs.
 
 pub mod checkup;
+pub mod comparison;
+pub mod digest;
+pub mod html;
 pub mod inventory;
 mod json;
+pub mod metrics;
 mod plain;
 mod ports;
+mod svg;
+pub mod tables;
 mod tally;
 
 use std::{
@@ -21,7 +27,11 @@ use crate::{
     },
     failure::{Cause, Failure},
     text::{Text, host_name},
-    timeline::event::{Entry, Event, NoticeKind, Whose},
+    timeline::{
+        event::{Entry, Event, NoticeKind, Whose},
+        periods::Periods,
+    },
+    units,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +43,6 @@ pub enum Format {
 pub struct Reporter {
     format: Format,
     period: Duration,
-    shows_peak: bool,
     /// The counters that `-W` asked for, each with whether its name has been checked. None stands for all.
     chosen: Vec<(Text, bool)>,
     host: Text,
@@ -44,11 +53,12 @@ pub struct Reporter {
 impl Reporter {
     /// `period` is the time between interval lines; `Duration::MAX` gives none.
     pub fn new(format: Format, period: Duration) -> Self {
-        Self { format, period, shows_peak: true, chosen: Vec::new(), host: host_name(), runs: HashMap::new() }
+        Self { format, period, chosen: Vec::new(), host: host_name(), runs: HashMap::new() }
     }
 
-    pub fn with_peak(self, shows_peak: bool) -> Self {
-        Self { shows_peak, ..self }
+    /// For a recording, which was made on another host.
+    pub fn speak_for(&mut self, host: Text) {
+        self.host = host;
     }
 
     pub fn with_counters(self, chosen: &[String]) -> Self {
@@ -76,14 +86,22 @@ impl Reporter {
         } else {
             text.lines().try_for_each(|line| writeln!(out, "{label}{line}"))?;
         }
-        out.flush()
+        Ok(())
     }
 
     fn say(&mut self, entry: &Entry) -> Said {
         let (run, mut said) = (self.runs.entry(entry.client).or_default(), Said::default());
         let elapsed = entry.at.saturating_sub(run.started);
+        run.endurance.apply(entry);
         match &entry.event {
-            Event::Connecting(..) => *run = RunTally { started: entry.at, ..RunTally::default() },
+            Event::Asked(intent) => {
+                *run = RunTally { started: entry.at, hides_peak: intent.hides_peak, ..RunTally::default() }
+            }
+            Event::Connecting(..) => run.started = entry.at,
+            Event::Outage(outage) => {
+                said.add([json::outage(elapsed, outage, outage.began_on(entry))]);
+                said.text = format!("{} {}\n", units::moment(entry.time), outage.describe());
+            }
             Event::Watching(end) => {
                 (*run, self.host) =
                     (RunTally { started: entry.at, is_watch: true, ..RunTally::default() }, end.host.clone());
@@ -93,25 +111,30 @@ impl Reporter {
                 (run.peer_host, self.host) = (Some(meeting.peer.host.clone()), meeting.here.host.clone())
             }
             Event::Began(segment) => {
+                said.add(run.segment.is_none().then(|| json::start(segment)));
                 run.begin(segment.clone());
                 said.text = plain::opening(segment, self.period != Duration::MAX);
-                said.add((segment.index == 0).then(|| json::start(segment)));
             }
             Event::Ceiling(ceiling) => run.ceiling = Some(ceiling.clone()),
             Event::Reading(reading) => {
-                if let Some(interval) = run.add(reading, self.period) {
+                if let Some(interval) = run
+                    .periods
+                    .as_mut()
+                    .filter(|_| self.period != Duration::MAX)
+                    .and_then(|periods| periods.add(reading, units::nanos(self.period)))
+                {
                     said.text = plain::interval(&interval);
                     said.add([json::interval(&interval)]);
                 }
             }
             Event::Ended(measurement) => {
-                said.add(run.rest().as_ref().map(json::interval));
+                said.add(run.periods.as_mut().and_then(Periods::rest).as_ref().map(json::interval));
                 said.add(json::parts(measurement).chain([json::result(
                     measurement,
                     run.ceiling.as_ref(),
-                    self.shows_peak,
+                    !run.hides_peak,
                 )]));
-                said.text = plain::summary(measurement, run, self.shows_peak);
+                said.text = plain::summary(measurement, run);
             }
             Event::Observed(whose, observation) => {
                 return self.say_of_ports(entry.client, elapsed, *whose, observation);
@@ -128,7 +151,7 @@ impl Reporter {
             Event::Notice(kind, message) => {
                 said.add([json::event(elapsed, kind, message)]);
                 match kind {
-                    NoticeKind::Note => {
+                    NoticeKind::Note | NoticeKind::Recording | NoticeKind::RecordingEnded => {
                         said.remarks.extend((self.format == Format::Plain).then(|| format!("note: {message}")))
                     }
                     NoticeKind::Listening | NoticeKind::ClientCame | NoticeKind::ClientLeft => {
@@ -150,9 +173,13 @@ impl Reporter {
                 said.text.extend(
                     run.rises(Whose::Here, true).filter(|_| run.is_watch).map(|rises| format!("errors: {rises}\n")),
                 );
+                if entry.client == 0 && run.endurance.length().is_some() {
+                    said.text = plain::endurance(&run.endurance);
+                    said.add([json::summary(&run.endurance)]);
+                }
                 self.runs.remove(&entry.client);
             }
-            Event::Probe { .. } => {}
+            Event::Probe { .. } | Event::Broke(_) => {}
         }
         said
     }

@@ -1,13 +1,15 @@
 //! Text for people: an opening, a row for each interval or sweep point, and a summary.
 
-use super::tally::{Interval, RunTally};
+use super::tally::RunTally;
 use crate::{
     engine::{distribution::Distribution, endpoint::Endpoint, loops::PeerKind, plan::Direction},
     timeline::{
+        endurance::Endurance,
         event::Whose,
         finding::Finding,
         measurement::{Extreme, Figures, Measurement},
         parts::PartKind,
+        periods::Interval,
         segment::{End, Segment},
         sweep::Curve,
     },
@@ -89,7 +91,7 @@ pub fn finding(finding: &Finding) -> String {
     )
 }
 
-fn percentiles(latency: &Distribution) -> Option<String> {
+pub fn percentiles(latency: &Distribution) -> Option<String> {
     let summary = latency.summary()?;
     let named = [
         ("min", summary.min),
@@ -99,6 +101,37 @@ fn percentiles(latency: &Distribution) -> Option<String> {
         ("max", summary.max),
     ];
     Some(named.map(|(name, nanos)| format!("{name} {}", units::latency(nanos as f64))).join("  "))
+}
+
+/// Labels and texts.
+pub fn endurance_rows(run: &Endurance) -> Vec<(&'static str, String)> {
+    let time = units::clock(run.length().unwrap_or_default().as_secs_f64());
+    let outages = match run.outages {
+        0 => "no outage".to_owned(),
+        count => format!(
+            "{count} outage(s) of {:.1} s in all, the longest {:.1} s",
+            run.downtime().as_secs_f64(),
+            run.longest_outage().as_secs_f64()
+        ),
+    };
+    let mut rows = vec![
+        ("total", format!("{}  {} messages in {time}", or_dash(run.bits_per_second(), units::bit_rate), run.messages)),
+        ("available", format!("{:.4}%, {outages}", run.availability().unwrap_or(1.0) * 100.0)),
+    ];
+    rows.extend(run.open.iter().map(|outage| ("at the end", format!("still down: {}", outage.cause))));
+    rows.extend(percentiles(&run.latency).map(|percentiles| ("latency", percentiles)));
+    rows.extend(run.worst.iter().map(|second| {
+        ("worst 1 s", format!("{} at {}", units::bit_rate(second.bits_per_second), units::moment(second.ended)))
+    }));
+    rows
+}
+
+pub fn endurance(run: &Endurance) -> String {
+    block("the whole run", endurance_rows(run))
+}
+
+pub fn block<'a>(heading: &str, rows: impl IntoIterator<Item = (&'a str, String)>) -> String {
+    rows.into_iter().fold(format!("{heading}\n"), |text, (label, row)| format!("{text}  {label:<9} {row}\n"))
 }
 
 fn sweep_row(measurement: &Measurement, run: &mut RunTally) -> Option<String> {
@@ -115,7 +148,7 @@ fn sweep_row(measurement: &Measurement, run: &mut RunTally) -> Option<String> {
     Some(text)
 }
 
-pub fn summary(measurement: &Measurement, run: &mut RunTally, shows_peak: bool) -> String {
+pub fn summary(measurement: &Measurement, run: &mut RunTally) -> String {
     if let Some(row) = sweep_row(measurement, run) {
         return row;
     }
@@ -146,7 +179,8 @@ pub fn summary(measurement: &Measurement, run: &mut RunTally, shows_peak: bool) 
     let at = |extreme: Extreme| {
         format!("{} at {:.1} s", units::bit_rate(measurement.bits(extreme.per_second)), extreme.elapsed_ns as f64 / 1e9)
     };
-    let extremes = measurement.peak_and_worst().filter(|_| shows_peak && !plan.test.is_latency() && total.messages > 0);
+    let extremes =
+        measurement.peak_and_worst().filter(|_| !run.hides_peak && !plan.test.is_latency() && total.messages > 0);
     add("peak", extremes.map(|(peak, worst)| format!("{}, worst {}", at(peak), at(worst))));
     let parts = measurement.parts();
     for part in parts.iter().filter(|part| part.kind != PartKind::Qp || plan.qps as usize <= MOST_QPS_LISTED) {

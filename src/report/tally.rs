@@ -9,12 +9,10 @@ use crate::{
         port::{Owner, PortReading},
         sysfs::PortId,
     },
-    engine::{distribution::Distribution, meter::SAMPLE_NANOS, plan::Carrier},
+    engine::plan::Carrier,
     text::Text,
     timeline::{
-        event::{Reading, Whose},
-        finding::Ceiling,
-        measurement::{Figures, Measurement},
+        endurance::Endurance, event::Whose, finding::Ceiling, measurement::Measurement, periods::Periods,
         segment::Segment,
     },
     units,
@@ -23,13 +21,6 @@ use crate::{
 /// A peer chooses how many ports and counters it reports.
 const MOST_PORTS: usize = 512;
 const MOST_COUNTERS: usize = 4096;
-
-pub struct Interval {
-    pub segment: Arc<Segment>,
-    pub elapsed_ns: u64,
-    pub figures: Figures,
-    pub latency: Distribution,
-}
 
 #[derive(Default)]
 pub struct RunTally {
@@ -40,9 +31,9 @@ pub struct RunTally {
     pub is_watch: bool,
     /// The processes that were last said to have QPs on each port.
     pub(super) owners: BTreeMap<PortId, Vec<Owner>>,
-    /// The totals at the previous line, and the latest.
-    pub(super) reported: (u64, u64),
-    pub(super) latest: Reading,
+    pub periods: Option<Periods>,
+    pub endurance: Endurance,
+    pub hides_peak: bool,
     pub(super) ports: BTreeMap<(Whose, PortId), PortReading>,
     /// How far each counter has risen during the run, and whether that means trouble.
     pub(super) moved: BTreeMap<(Whose, Text), (u64, bool)>,
@@ -53,33 +44,9 @@ pub struct RunTally {
 
 impl RunTally {
     pub fn begin(&mut self, segment: Arc<Segment>) {
-        (self.segment, self.reported, self.latest, self.host_busy) =
-            (Some(segment), (0, 0), Reading::default(), (0.0, 0));
-        self.ceiling = None;
-    }
-
-    /// Returns an interval when one is full.
-    pub fn add(&mut self, reading: &Reading, period: Duration) -> Option<Interval> {
-        (self.latest.elapsed_ns, self.latest.messages) = (reading.elapsed_ns, reading.messages);
-        self.latest.latency.merge(&reading.latency);
-        let line_of = |elapsed_ns: u64| elapsed_ns.saturating_add(SAMPLE_NANOS / 4) / units::nanos(period);
-        if line_of(reading.elapsed_ns) > line_of(self.reported.0) { self.take() } else { None }
-    }
-
-    /// What came after the last full interval, so that the intervals add up to the result.
-    pub fn rest(&mut self) -> Option<Interval> {
-        if self.latest.messages > self.reported.1 { self.take() } else { None }
-    }
-
-    fn take(&mut self) -> Option<Interval> {
-        let (segment, elapsed_ns, messages) = (self.segment.clone()?, self.latest.elapsed_ns, self.latest.messages);
-        let (since, before) = std::mem::replace(&mut self.reported, (elapsed_ns, messages));
-        let figures = Figures {
-            messages: messages.saturating_sub(before),
-            size: segment.plan.size,
-            nanos: elapsed_ns.saturating_sub(since),
-        };
-        Some(Interval { segment, elapsed_ns, figures, latency: std::mem::take(&mut self.latest.latency) })
+        (self.periods, self.ceiling, self.host_busy) = (Some(Periods::new(segment.clone())), None, (0.0, 0));
+        self.moved.retain(|_, _| segment.index == 0);
+        self.segment = Some(segment);
     }
 
     /// Returns a reading that covers the time since that port's previous line, when one is due.

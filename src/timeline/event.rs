@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{
+    endurance::Outage,
     finding::{Ceiling, Finding},
+    intent::Intent,
     measurement::Measurement,
     segment::{End, Meeting, Segment},
 };
@@ -53,6 +55,8 @@ pub struct Reading {
     /// The time in which the sending engines only waited, added over all of them.
     pub waited_ns: u64,
     pub latency: Distribution,
+    /// Where the latencies reach further back than the previous reading, as in a recording: to this time.
+    pub latency_since_ns: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -67,12 +71,17 @@ pub enum NoticeKind {
     ClientLeft,
     PortChanged,
     DeviceEvent,
+    Recording,
+    RecordingEnded,
     #[serde(other)]
     Note,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Event {
+    /// Comes first in a run or a watch.
+    Asked(Arc<Intent>),
     Connecting(Test, Option<Text>),
     /// Counters only, with no test.
     Watching(Arc<End>),
@@ -80,6 +89,7 @@ pub enum Event {
     Met(Arc<Meeting>),
     Began(Arc<Segment>),
     Ceiling(Ceiling),
+    #[serde(skip)]
     Reading(Reading),
     /// Round trips of the probe: on the idle link, or since its previous event.
     Probe {
@@ -87,11 +97,16 @@ pub enum Event {
         latency: Distribution,
     },
     Ended(Arc<Measurement>),
+    #[serde(skip)]
     Observed(Whose, Arc<Observation>),
     Found(Arc<Finding>),
     /// Its evidence has not been seen for a while.
     Cleared(Arc<Finding>),
     Notice(NoticeKind, Text),
+    /// An endless run has lost its connection, and will make it anew.
+    Broke(Failure),
+    /// Sent when it begins, and again when traffic is back.
+    Outage(Outage),
     Failed(Failure),
     /// Nothing more comes of this run, and all that it held is free.
     Finished,
@@ -174,6 +189,11 @@ impl Entries {
     /// Nothing, once every feed is gone.
     pub async fn next(&mut self) -> Option<Entry> {
         self.entries.recv().await.inspect(|_| self.mark_read())
+    }
+
+    /// For a thread of its own.
+    pub fn blocking_next(&mut self) -> Option<Entry> {
+        self.entries.blocking_recv().inspect(|_| self.mark_read())
     }
 
     pub fn try_next(&mut self) -> Option<Entry> {

@@ -62,7 +62,7 @@ impl PortHistory {
             mover.rise = mover.rise.saturating_add(counter.delta.unwrap_or(0));
             mover.per_second = counter.per_second().or(mover.per_second.filter(|_| counter.delta.is_some()));
             if let Some((history, rate)) = mover.history.as_mut().zip(counter.per_second()) {
-                history.add(now - f64::from(counter.seconds)..now, rate);
+                history.add_adjoining(now - f64::from(counter.seconds)..now, rate);
             }
         }
         let bits = reading.traffic();
@@ -79,7 +79,7 @@ impl PortHistory {
             self.traffic
                 .iter_mut()
                 .zip([sent, received])
-                .for_each(|(series, rate)| series.add(now - seconds..now, rate));
+                .for_each(|(series, rate)| series.add_adjoining(now - seconds..now, rate));
         }
         self.reading = reading.clone();
     }
@@ -102,9 +102,9 @@ impl HostHistory {
             }
         }
         if let Some(reading) = &observation.cpu {
-            let span = now - reading.seconds * 1.02..now;
-            self.busy.add(span.clone(), f64::from(reading.busy));
-            reading.engines.into_iter().for_each(|cores| self.engines.add(span.clone(), f64::from(cores)));
+            let span = now - reading.seconds..now;
+            self.busy.add_adjoining(span.clone(), f64::from(reading.busy));
+            reading.engines.into_iter().for_each(|cores| self.engines.add_adjoining(span.clone(), f64::from(cores)));
             self.cpu = Some(reading.clone());
         }
     }

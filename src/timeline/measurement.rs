@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::{event::Reading, segment::Segment};
 use crate::engine::{
     distribution::Distribution,
@@ -10,7 +12,7 @@ use crate::engine::{
 };
 
 /// Messages of one size over some time.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Figures {
     pub messages: u64,
     pub size: u32,
@@ -45,14 +47,14 @@ impl Figures {
 }
 
 /// A rate over one sample, and when that sample ended.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Extreme {
     pub per_second: f64,
     pub elapsed_ns: u64,
 }
 
 /// Follows the readings to find the best and the worst interval.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Extremes {
     pub peak: Option<Extreme>,
     pub worst: Option<Extreme>,
@@ -79,7 +81,7 @@ impl Extremes {
 }
 
 /// The requests that one side posted.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Stream {
     /// Seen from the client.
     pub direction: Direction,
@@ -91,7 +93,7 @@ pub struct Stream {
     pub lost: Option<u64>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measurement {
     pub segment: Arc<Segment>,
     pub total: Figures,
@@ -180,9 +182,20 @@ impl Measurement {
         }
     }
 
+    /// For a segment of which only readings are left.
+    pub fn salvaged(segment: Arc<Segment>, last: &Reading, extremes: Extremes) -> Self {
+        let total = Figures { messages: last.messages, size: segment.plan.size, nanos: last.elapsed_ns };
+        Self {
+            total,
+            streams: Vec::new(),
+            latency: last.latency.clone(),
+            ..Self::new(segment, &[], &[], extremes, false)
+        }
+    }
+
     /// Unknown if it is unknown for any stream.
     fn count(&self, of: impl Fn(&Stream) -> Option<u64>) -> Option<u64> {
-        self.streams.iter().map(of).collect::<Option<Vec<u64>>>().map(sum)
+        self.streams.iter().map(of).collect::<Option<Vec<u64>>>().filter(|counts| !counts.is_empty()).map(sum)
     }
 
     pub fn sent(&self) -> Option<u64> {
@@ -199,7 +212,8 @@ impl Measurement {
 
     /// The limit holds for each direction.
     pub fn target_per_second(&self) -> Option<f64> {
-        self.segment.plan.rate.map(|rate| rate.messages_per_second(self.total.size) * self.streams.len() as f64)
+        let ways = if self.segment.plan.direction == Direction::Both { 2.0 } else { 1.0 };
+        self.segment.plan.rate.map(|rate| rate.messages_per_second(self.total.size) * ways)
     }
 
     /// The best and the worst sample. A run shorter than one sample has only its average.

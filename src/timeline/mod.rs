@@ -1,20 +1,28 @@
 //! Everything that has happened, in the form that the console draws. Times are seconds since the program started.
 
+pub mod endurance;
 pub mod event;
 pub mod finding;
 pub mod host;
+pub mod intent;
 pub mod inventory;
 pub mod measurement;
 pub mod parts;
+pub mod periods;
 pub mod segment;
 pub mod series;
 pub mod sweep;
 #[cfg(test)]
 pub mod synthetic;
 
-use std::{collections::VecDeque, sync::Arc};
+use std::{
+    collections::VecDeque,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use self::{
+    endurance::{Endurance, Outage},
     event::{Entry, Event, NoticeKind, Reading, Whose},
     finding::{Ceiling, Finding},
     host::HostHistory,
@@ -116,6 +124,11 @@ pub struct Timeline {
     /// The host whose counters are watched, where there is no test.
     pub watched: Option<Text>,
     pub episodes: VecDeque<Episode>,
+    pub endurance: Endurance,
+    pub outages: VecDeque<Outage>,
+    pub is_recorded: bool,
+    /// The wall clock at the latest entry, and that entry's time.
+    pub clock: Option<(SystemTime, f64)>,
     pub notices: VecDeque<Notice>,
     pub results: VecDeque<Record>,
 }
@@ -130,7 +143,8 @@ fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, most: usize) {
 impl Timeline {
     pub fn apply(&mut self, entry: &Entry) {
         let at = entry.at.as_secs_f64();
-        self.now = self.now.max(at);
+        (self.now, self.clock) = (self.now.max(at), Some((entry.time, at)));
+        self.endurance.apply(entry);
         match &entry.event {
             Event::Connecting(test, host) => {
                 (self.status, self.current, self.idle_probe) = (Status::Connecting(*test, host.clone()), None, None);
@@ -141,7 +155,16 @@ impl Timeline {
             Event::Watching(end) => {
                 (self.status, self.watched, self.run_span) = (Status::Watching, Some(end.host.clone()), (at, None))
             }
-            Event::Met(_) => {}
+            Event::Asked(_) | Event::Met(_) | Event::Broke(_) => {}
+            Event::Outage(outage) => {
+                self.outages.pop_back_if(|last| last.length.is_none() && last.began == outage.began);
+                push_bounded(&mut self.outages, outage.clone(), MOST_EPISODES);
+                push_bounded(
+                    &mut self.notices,
+                    Notice { at, kind: Some(NoticeKind::Note), message: outage.describe().into() },
+                    MOST_NOTICES,
+                );
+            }
             Event::Ceiling(ceiling) => {
                 self.current.iter_mut().for_each(|current| current.ceiling = Some(ceiling.clone()))
             }
@@ -177,8 +200,12 @@ impl Timeline {
             Event::Observed(Whose::Here, observation) => self.here.observe(observation, at),
             Event::Observed(Whose::Peer, observation) => self.peer.observe(observation, at),
             Event::Notice(kind, message) => {
-                if *kind == NoticeKind::Paused {
-                    self.status = Status::Paused;
+                match kind {
+                    NoticeKind::Paused => self.status = Status::Paused,
+                    NoticeKind::Recording | NoticeKind::RecordingEnded => {
+                        self.is_recorded = *kind == NoticeKind::Recording
+                    }
+                    _ => {}
                 }
                 push_bounded(
                     &mut self.notices,
@@ -214,6 +241,12 @@ impl Timeline {
         episodes
     }
 
+    /// A time on the timeline, by the wall clock.
+    pub fn wall(&self, at: f64) -> Option<SystemTime> {
+        let ((time, then), span) = (self.clock?, |seconds: f64| Duration::try_from_secs_f64(seconds).ok());
+        if at < then { time.checked_sub(span(then - at)?) } else { time.checked_add(span(at - then)?) }
+    }
+
     pub fn host(&self, whose: Whose) -> &HostHistory {
         if whose == Whose::Here { &self.here } else { &self.peer }
     }
@@ -225,7 +258,7 @@ impl Timeline {
     }
 
     fn begin(&mut self, segment: &Arc<Segment>, at: f64) {
-        if segment.index == 0 {
+        if segment.index == 0 || self.run == 0 {
             (self.run, self.run_span) = (self.run + 1, (at, None));
         }
         self.status = Status::Running;
@@ -270,6 +303,8 @@ impl Timeline {
             self.message_rate.add(span.clone(), messages);
         }
         if let Some(summary) = reading.latency.summary() {
+            let span =
+                reading.latency_since_ns.map_or(span.start, |since| current.began + since as f64 / 1e9)..span.end;
             for (series, nanos) in
                 [(&mut self.p50, summary.p50), (&mut self.p99, summary.p99), (&mut self.max, summary.max)]
             {

@@ -2,8 +2,8 @@
 
 use std::{collections::VecDeque, ops::Range};
 
-/// Seconds that all of a tier's buckets cover together; in the first, each has one sample. The last is ten days.
-const TIER_SECONDS: [f64; 5] = [0.0, 1800.0, 14_400.0, 115_200.0, 921_600.0];
+/// Seconds that all of a tier's buckets cover together; in the first, each has one sample. The last is 85 days.
+const TIER_SECONDS: [f64; 6] = [0.0, 1800.0, 14_400.0, 115_200.0, 921_600.0, 7_372_800.0];
 
 pub trait Aggregate: Clone {
     fn absorb(&mut self, other: &Self);
@@ -91,6 +91,12 @@ impl<T: Aggregate, const BUCKETS: usize> Series<T, BUCKETS> {
                 }
             }
         }
+    }
+
+    /// For readings that follow on each other, but whose arrival jitters, as in a recording.
+    pub fn add_adjoining(&mut self, span: Range<f64>, value: impl Into<T>) {
+        let previous = self.tiers[0].back().map(|(covered, _)| covered.end).filter(|end| (span.start - end).abs() < 0.7 && *end < span.end);
+        self.add(previous.unwrap_or(span.start)..span.end, value);
     }
 
     /// What lies in each of `count` equal parts of `window`. A part without data stays a gap.

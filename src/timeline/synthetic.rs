@@ -1,6 +1,7 @@
 //! A made-up run, for the tests of what draws, records and reports one.
 
 use std::{
+    collections::BTreeMap,
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -27,6 +28,7 @@ use crate::{
         plan::{Plan, Side},
         worker::{EngineFacts, Features},
     },
+    text::Text,
 };
 
 pub fn end(host: &str) -> End {
@@ -95,7 +97,13 @@ pub struct Player<Sink: FnMut(Entry)> {
     pub sink: Sink,
     pub at: Duration,
     pub client: u64,
+    /// How many samples' time each reading covers.
+    pub pace: u64,
+    /// The wall clock at the start.
+    pub epoch: SystemTime,
+    pub extra_counters: Vec<Text>,
     pub cpu: Arc<CpuReading>,
+    totals: BTreeMap<(Whose, Text), u64>,
     latencies: Vec<Distribution>,
 }
 
@@ -106,32 +114,65 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
         };
         let latencies =
             (0..16).map(|set| (0..400).map(|n| sample(set * 400 + n)).collect::<Distribution>().coarsened()).collect();
-        Self { sink, at: Duration::ZERO, client: 0, cpu: Arc::new(cpu()), latencies }
+        Self {
+            sink,
+            at: Duration::ZERO,
+            client: 0,
+            pace: 1,
+            epoch: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
+            extra_counters: Vec::new(),
+            totals: BTreeMap::new(),
+            cpu: Arc::new(cpu()),
+            latencies,
+        }
     }
 
     pub fn send(&mut self, event: Event) {
-        let time = SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000) + self.at;
+        let time = self.epoch + self.at;
         (self.sink)(Entry { at: self.at, time, client: self.client, event });
     }
 
-    pub fn observe(&mut self, whose: Whose, port: PortReading) {
+    pub fn observe(&mut self, whose: Whose, mut port: PortReading) {
+        port.seconds *= self.pace as f64;
+        for (name, counter) in &mut port.counters {
+            let total = self.totals.entry((whose, name.clone())).or_default();
+            *total = total.saturating_add(counter.delta.unwrap_or(0));
+            (counter.value, counter.seconds) = (Some(*total), port.seconds as f32);
+        }
         let observation = Observation { ports: vec![Arc::new(port)], cpu: Some(self.cpu.clone()), alerts: Vec::new() };
         self.send(Event::Observed(whose, Arc::new(observation)));
+    }
+
+    /// A real port has hundreds of counters, of which some dozens move with the traffic.
+    fn background(&self, sample: u64) -> impl Iterator<Item = (Text, Counter)> {
+        self.extra_counters.iter().zip(0..).map(move |(name, number)| {
+            let rise = if number < 20 {
+                (1 << (14 + number)) + scramble(sample << 8 | number) % (1 << (8 + number))
+            } else {
+                0
+            };
+            (name.clone(), Counter { value: None, delta: Some(rise), seconds: 0.5, status: Status::Ok })
+        })
     }
 
     /// About 90 Gb/s for large messages, with a dip and lost packets at the 77th sample of every thousand.
     pub fn play(&mut self, segment: Arc<Segment>, samples: u64) -> Measurement {
         self.send(Event::Began(segment.clone()));
         let (size, qps) = (u64::from(segment.plan.size), u64::from(segment.plan.qps));
-        let usual = 1_130_000_000 / (size + 500);
+        let (usual, step) = (1_130_000_000 * self.pace / (size + 500), SAMPLE_NANOS * self.pace);
         let (mut messages, mut whole, mut extremes) = (0, Distribution::default(), Extremes::default());
         for sample in 1..=samples {
-            self.at += Duration::from_nanos(SAMPLE_NANOS);
+            self.at += Duration::from_nanos(step);
             let latency = self.latencies[scramble(sample) as usize % self.latencies.len()].clone();
             messages += if sample % 1000 == 77 { usual / 4 } else { usual - scramble(sample) % (usual / 50 + 1) };
             whole.merge(&latency);
-            let reading =
-                Reading { elapsed_ns: sample * SAMPLE_NANOS, messages, waited_ns: sample * SAMPLE_NANOS / 2, latency };
+            let reading = Reading {
+                elapsed_ns: sample * step,
+                messages,
+                waited_ns: sample * step / 2,
+                latency,
+                latency_since_ns: None,
+            };
             extremes.add(&reading, 0..u64::MAX);
             self.send(Event::Reading(reading));
             if sample % 5 == 0 {
@@ -156,13 +197,15 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
                     ),
                 ];
                 for (whose, rises) in ends {
-                    self.observe(whose, port(&rises));
+                    let mut port = port(&rises);
+                    port.counters.extend(self.background(sample));
+                    self.observe(whose, port);
                 }
             }
         }
         let mut lanes = vec![messages / (qps * 2 - 1) * 2; qps as usize - 1];
         lanes.push(messages - lanes.iter().sum::<u64>());
-        let sent = Tally { lanes, nanos: samples * SAMPLE_NANOS, whole: messages };
+        let sent = Tally { lanes, nanos: samples * step, whole: messages };
         Measurement::new(
             segment,
             &[Outcome { cpu_ns: sent.nanos, sent, latency: whole, ..Outcome::default() }],

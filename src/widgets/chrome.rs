@@ -8,9 +8,14 @@ use ratatui::{
 };
 
 use super::{
-    events::notice_line, findings::headline, parts::fitting, scale::span_label, screen::Screen, theme::Theme,
+    events::notice_line,
+    findings::headline,
+    parts::{fitting, gauge},
+    screen::Screen,
+    theme::Theme,
     view::Scene,
 };
+use crate::scale::span_label;
 use crate::{
     counters::catalogue::Severity,
     failure::Failure,
@@ -54,6 +59,7 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
         Status::Idle => ("IDLE", theme.muted()),
         Status::Connecting(..) => ("CONNECTING", theme.warning()),
         Status::Watching => ("● WATCHING", theme.good()),
+        Status::Running if timeline.endurance.open.is_some() => ("OUTAGE", theme.alarm()),
         Status::Running => ("● RUNNING", theme.good()),
         Status::Paused => ("PAUSED", theme.warning()),
         Status::Done => ("DONE", theme.accent()),
@@ -61,12 +67,34 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     };
     let seconds = timeline.run_span.1.unwrap_or(timeline.now) - timeline.run_span.0;
     let clock = (timeline.current.is_some() || scene.is_watch()).then(|| units::clock(seconds) + " ");
+    let recorded =
+        Span::styled(if timeline.is_recorded && scene.view.playback.is_none() { " REC" } else { "" }, theme.alarm());
     spread(
         left,
-        vec![Span::styled(format!(" {state} "), style.bold()), Span::raw(clock.unwrap_or_default())],
+        vec![recorded, Span::styled(format!(" {state} "), style.bold()), Span::raw(clock.unwrap_or_default())],
         area,
         buffer,
     );
+}
+
+/// The wall clock at the cursor, or else at the replay's position, and how far through the recording that is.
+pub fn playback(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
+    let (theme, Some(playback)) = (scene.theme, scene.view.playback) else { return };
+    let state = match playback {
+        _ if playback.is_seeking => "SEEKING".to_owned(),
+        _ if playback.share >= 1.0 => "END".to_owned(),
+        _ if playback.is_paused => "PAUSED".to_owned(),
+        _ => format!("×{}", playback.speed),
+    };
+    let time =
+        scene.timeline.wall(scene.view.cursor.unwrap_or(scene.timeline.now)).map(units::moment).unwrap_or_default();
+    let label = Span::styled(format!(" REPLAY {state:<7} {time} UTC "), theme.warning().bold());
+    let bar = gauge(
+        &[(playback.share, "━", theme.warning())],
+        usize::from(area.width).saturating_sub(label.width() + 1),
+        theme,
+    );
+    Line::from([vec![label], bar].concat()).render(area, buffer);
 }
 
 fn tab_label(scene: &Scene<'_>, screen: Screen) -> String {

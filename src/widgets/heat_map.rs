@@ -5,10 +5,10 @@ use ratatui::style::Style;
 use super::{
     parts::{Frame, placeholder},
     plot::{GUTTER, data_area},
-    scale::Scale,
     time_charts::{mark, nothing_yet, time_plot},
     view::Scene,
 };
+use crate::scale::Scale;
 use crate::{
     timeline::series::{BINS_PER_DECADE, Heat},
     units,

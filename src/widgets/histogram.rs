@@ -5,10 +5,10 @@ use ratatui::style::Style;
 use super::{
     parts::{Frame, LEVELS, placeholder, write},
     plot::{GUTTER, Plot, data_area},
-    scale::Scale,
     time_charts::nothing_yet,
     view::Scene,
 };
+use crate::scale::Scale;
 use crate::{
     engine::{distribution::Distribution, plan::LatencyKind},
     timeline::series::{Heat, Series},

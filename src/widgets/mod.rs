@@ -14,7 +14,6 @@ mod parts;
 mod plot;
 mod ports;
 mod runs;
-mod scale;
 pub mod screen;
 mod sweep;
 pub mod theme;

@@ -2,7 +2,8 @@
 
 use ratatui::{buffer::Buffer, layout::Rect, style::Style};
 
-use super::{parts::write, scale::Scale, theme::Theme};
+use super::{parts::write, theme::Theme};
+use crate::scale::Scale;
 
 /// Every chart keeps this much for its left axis, so that charts above each other share their time axis.
 pub const GUTTER: u16 = 10;

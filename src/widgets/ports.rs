@@ -8,11 +8,11 @@ use ratatui::{
 use super::{
     counters::sparkline,
     parts::{Frame, fit, placeholder, write_lines},
-    scale::Scale,
     theme::Ink,
     time_charts::chart,
     view::Scene,
 };
+use crate::scale::Scale;
 use crate::{
     timeline::{event::Whose, host::PortHistory},
     units,

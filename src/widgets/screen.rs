@@ -169,13 +169,21 @@ fn bands(scene: &Scene<'_>, body: Rect) -> Vec<Band> {
     bands
 }
 
-/// The title, the tabs, the body, the notice and the hints.
-fn regions(scene: &Scene<'_>, area: Rect) -> [Rect; 5] {
+/// The title, the tabs, the body, the notice, a replay's position and the hints.
+fn regions(scene: &Scene<'_>, area: Rect) -> [Rect; 6] {
     let notice = match &scene.timeline.status {
         Status::Failed(failure) => chrome::failure_height(failure, area.width),
         _ => 1,
     };
-    Layout::vertical([Length(1), Length(1), Fill(1), Length(notice), Length(1)]).areas(area)
+    Layout::vertical([
+        Length(1),
+        Length(1),
+        Fill(1),
+        Length(notice),
+        Length(scene.view.playback.is_some().into()),
+        Length(1),
+    ])
+    .areas(area)
 }
 
 /// The panels on screen, in the order in which the focus visits them.
@@ -207,12 +215,13 @@ pub fn is_too_small(area: Rect, buffer: &mut Buffer) -> bool {
 }
 
 pub fn draw(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
-    let [title, tabs, _, notice, hints] = regions(scene, area);
+    let [title, tabs, _, notice, playback, hints] = regions(scene, area);
     chrome::title(scene, title, buffer);
     chrome::tabs(scene, tabs, buffer);
     for (panel, area) in panels(scene, area) {
         panel.draw(scene, Frame { area, theme: scene.theme, is_focused: scene.view.focus == Some(panel), buffer });
     }
     chrome::notice(scene, notice, buffer);
+    chrome::playback(scene, playback, buffer);
     chrome::hints(scene.hints, scene.theme, hints, buffer);
 }

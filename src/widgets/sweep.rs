@@ -5,9 +5,9 @@ use ratatui::text::Line;
 use super::{
     parts::{Frame, placeholder, write, write_lines},
     plot::{GUTTER, Plot},
-    scale::Scale,
     view::Scene,
 };
+use crate::scale::Scale;
 use crate::{
     timeline::{measurement::Measurement, sweep::Curve},
     units,

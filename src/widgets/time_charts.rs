@@ -5,10 +5,10 @@ use ratatui::{buffer::Buffer, layout::Rect, style::Style};
 use super::{
     parts::{Frame, percent, placeholder, write},
     plot::{GUTTER, Plot, data_area},
-    scale::Scale,
     theme::Ink,
     view::Scene,
 };
+use crate::scale::Scale;
 use crate::{
     counters::catalogue::Severity,
     timeline::{
@@ -42,6 +42,17 @@ pub fn mark(scene: &Scene<'_>, plot: &Plot, buffer: &mut Buffer) {
         };
         plot.rule(notice.at, "┊", style, buffer);
         write(buffer, plot.area, plot.column(notice.at), plot.area.y, &format!("▾{label} "), style);
+    }
+    for outage in &scene.timeline.outages {
+        let (began, ended) = (
+            outage.began.as_secs_f64(),
+            outage.length.map_or(f64::MAX, |length| outage.began.saturating_add(length).as_secs_f64()),
+        );
+        if began < window.end && ended > window.start {
+            let columns =
+                usize::from(plot.column(ended.min(scene.timeline.now)).saturating_sub(plot.column(began))) + 1;
+            write(buffer, plot.area, plot.column(began), plot.area.bottom() - 1, &"▄".repeat(columns), theme.alarm());
+        }
     }
     for Episode { finding, began, .. } in &scene.timeline.episodes {
         if finding.severity >= Severity::Warn
@@ -134,7 +145,11 @@ fn figure(scene: &Scene<'_>, series: &Series, present: Option<f64>, show: fn(f64
 
 /// Messages and bits a second.
 fn present_rates(scene: &Scene<'_>) -> (Option<f64>, Option<f64>) {
-    let current = scene.timeline.current.as_ref().filter(|_| scene.timeline.status != Status::Paused);
+    let current = scene
+        .timeline
+        .current
+        .as_ref()
+        .filter(|_| scene.timeline.status != Status::Paused && scene.timeline.endurance.open.is_none());
     current.and_then(|current| Some((current.rate?, current.rate? * f64::from(current.total.size) * 8.0))).unzip()
 }
 
@@ -156,7 +171,12 @@ pub fn throughput(scene: &Scene<'_>, frame: Frame<'_>) {
         [("mean", spread.mean), ("min", spread.min), ("max", spread.max)]
             .map(|(name, bits)| (name, units::bit_rate(bits.into())))
     });
-    let opened = frame.open("Throughput", &figures, footer.as_ref().map_or(&[], |footer| footer));
+    let run = &timeline.endurance;
+    let availability = run
+        .availability()
+        .map(|share| [("up", format!("{:.3}%", share * 100.0)), ("outages", run.outages.to_string())]);
+    let footer: Vec<(&str, String)> = availability.into_iter().flatten().chain(footer.into_iter().flatten()).collect();
+    let opened = frame.open("Throughput", &figures, &footer);
     chart(scene, opened, &[(&timeline.throughput, theme.throughput())], Some(&timeline.ceiling), |_, most, steps| {
         Scale::from_zero(most * 1.08, steps, units::bit_rate)
     });

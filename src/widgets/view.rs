@@ -16,8 +16,22 @@ use crate::{
     },
 };
 
-const SPANS: [f64; 13] =
-    [5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, 3600.0, 10_800.0, 21_600.0, 43_200.0, 86_400.0, 604_800.0];
+const SPANS: [f64; 14] = [
+    5.0,
+    10.0,
+    30.0,
+    60.0,
+    120.0,
+    300.0,
+    900.0,
+    3600.0,
+    10_800.0,
+    21_600.0,
+    43_200.0,
+    86_400.0,
+    604_800.0,
+    2_592_000.0,
+];
 const USUAL_ZOOM: usize = 2;
 /// The cursor crosses the window in this many steps.
 const CURSOR_STEPS: f64 = 100.0;
@@ -38,6 +52,7 @@ pub struct View {
     /// The run and segment that others are compared with.
     pub baseline: Option<(usize, usize)>,
     pub events_back: usize,
+    pub playback: Option<Playback>,
     pub overlays_sweeps: bool,
     /// Which of each end's ports is shown in detail.
     pub port: usize,
@@ -63,6 +78,7 @@ impl View {
             row: 0,
             baseline: None,
             events_back: 0,
+            playback: None,
             overlays_sweeps: true,
             port: 0,
             search: String::new(),
@@ -105,6 +121,16 @@ impl View {
     pub fn thaw(&mut self) {
         (self.is_frozen, self.cursor, self.end) = (false, None, None);
     }
+}
+
+/// Where a replay stands.
+#[derive(Clone, Copy)]
+pub struct Playback {
+    /// Of the whole recording.
+    pub share: f64,
+    pub speed: f64,
+    pub is_paused: bool,
+    pub is_seeking: bool,
 }
 
 /// One of a server's clients.
@@ -159,10 +185,10 @@ impl<'a> Scene<'a> {
 
     /// The series under the cursor or, without one, in the last second.
     pub fn read<const BUCKETS: usize>(&self, series: &Series<Spread, BUCKETS>) -> Option<Spread> {
-        series.over(
-            self.cursor_span()
-                .unwrap_or(self.timeline.now - if self.is_watch() { 1.3 } else { 0.7 }..self.timeline.now + 0.1),
-        )
+        series.over(self.cursor_span().unwrap_or(
+            self.timeline.now - if self.is_watch() || self.view.playback.is_some() { 1.3 } else { 0.7 }
+                ..self.timeline.now + 0.1,
+        ))
     }
 
     pub fn is_latency_test(&self) -> bool {

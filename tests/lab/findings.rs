@@ -42,10 +42,9 @@ fn running(way: &str, options: &str) -> Background {
 fn loss_is_found_on_the_way_to_the_receiver() {
     lab_only!();
     let (_server, way) = serve();
-    // Adding a queue discipline under traffic refuses a packet, on which Soft-RoCE gives up the QP.
-    let _fault = Fault::netem("loss 0%");
     let mut client = running(&way, "write-bw -s 4K -t 16");
-    shell("tc qdisc change dev vb root netem loss 2%");
+    // Not netem: even with no loss set, it reorders packets here.
+    let _fault = Fault::dropping("iifname va numgen random mod 100 < 2");
     finds(&mut client, "packet-loss", "rxe_a");
 }
 

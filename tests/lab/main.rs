@@ -3,6 +3,7 @@
 //! `LAB_TESTS=faults cargo test --test lab` runs only those whose names hold that word.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod endurance;
 mod faults;
 mod findings;
 mod knobs;

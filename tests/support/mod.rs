@@ -112,14 +112,11 @@ pub struct Background {
 
 impl Background {
     pub fn start(line: &str) -> Self {
-        let words = shlex::split(line).unwrap();
-        let mut child = Command::new(BINARY)
-            .args(words)
-            .arg("--json")
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
+        Self::of(Command::new(BINARY).args(shlex::split(line).unwrap()).arg("--json"))
+    }
+
+    pub fn of(command: &mut Command) -> Self {
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
         Self { out: BufReader::new(child.stdout.take().unwrap()), child }
     }
 
@@ -134,6 +131,15 @@ impl Background {
     pub fn next(&mut self, kind: &str) -> Value {
         let mut lines = (&mut self.out).lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
         lines.find(|line| line["type"] == kind).unwrap_or_else(|| panic!("the output ended with no {kind} line"))
+    }
+
+    pub fn event(&mut self, kind: &str) -> Value {
+        std::iter::repeat_with(|| self.next("event")).find(|event| event["kind"] == kind).unwrap()
+    }
+
+    /// The whole lines up to the end of the output.
+    pub fn rest(&mut self) -> Vec<Value> {
+        (&mut self.out).lines().filter_map(|line| serde_json::from_str(&line.unwrap()).ok()).collect()
     }
 
     pub fn signal(&self, name: &str) {

@@ -5,6 +5,7 @@ use crossterm::event::{
     KeyEvent, KeyModifiers,
 };
 
+use super::replay::Cue;
 use crate::{
     app::knob::Knob,
     timeline::segment::Axis,
@@ -30,6 +31,8 @@ pub enum Action {
     Zoom(Option<isize>),
     Cursor(f64),
     Scroll(isize),
+    Record,
+    Cue(Cue),
     Choose,
     Search,
     OnlyMovers,
@@ -46,6 +49,18 @@ pub enum Role {
     Test,
     Server,
     Watch,
+    Replay,
+}
+
+impl Role {
+    fn bindings(self) -> impl Iterator<Item = &'static Binding> {
+        BINDINGS.iter().filter(move |binding| match binding.section {
+            TEST | KNOBS => self == Self::Test,
+            RECORDING => matches!(self, Self::Test | Self::Watch),
+            REPLAY => self == Self::Replay,
+            _ => true,
+        })
+    }
 }
 
 pub struct Binding {
@@ -67,19 +82,22 @@ const fn bind(
 const TEST: &str = "Test";
 const KNOBS: &str = "Knobs: halve, double";
 const TIME: &str = "Time";
+const RECORDING: &str = "Recording";
+const REPLAY: &str = "Replay";
 const COUNTERS: &str = "Counters";
 const LOOK: &str = "Look";
 
 const BINDINGS: &[Binding] = {
     use Action::*;
     use Knob::{Double, Halve};
+
+    use super::replay::Cue::{NextEvent, PreviousEvent, Seek, Speed, TogglePause};
     &[
         bind(TEST, "s", "set up a test", &[(Char('s'), Setup)]),
         bind(TEST, "n", "run it anew", &[(Char('n'), Again)]),
         bind(TEST, "a", "sweep its size", &[(Char('a'), SweepSizes)]),
         bind(TEST, "space", "pause, resume", &[(Char(' '), Pause)]),
         bind(TEST, "x", "stop", &[(Char('x'), Stop)]),
-        bind(TEST, "q", "quit, with a summary", &[(Char('q'), Quit)]),
         bind(KNOBS, "[ ]", "size", &[(Char('['), Turn(Halve(Axis::Size))), (Char(']'), Turn(Double(Axis::Size)))]),
         bind(KNOBS, "{ }", "QPs", &[(Char('{'), Turn(Halve(Axis::Qps))), (Char('}'), Turn(Double(Axis::Qps)))]),
         bind(KNOBS, "d D", "depth", &[(Char('d'), Turn(Halve(Axis::Depth))), (Char('D'), Turn(Double(Axis::Depth)))]),
@@ -92,6 +110,17 @@ const BINDINGS: &[Binding] = {
         bind(KNOBS, "< >", "rate limit", &[(Char('<'), ScaleRate(0.5)), (Char('>'), ScaleRate(2.0))]),
         bind(KNOBS, "u", "no rate limit", &[(Char('u'), Turn(Knob::Unlimit))]),
         bind(KNOBS, "v", "next verb", &[(Char('v'), Turn(Knob::NextVerb))]),
+        bind(RECORDING, "r", "start or stop recording", &[(Char('r'), Record)]),
+        bind(REPLAY, "space", "pause, play", &[(Char(' '), Cue(TogglePause))]),
+        bind(REPLAY, "[ ]", "half a window back, on", &[(Char('['), Cue(Seek(-1.0))), (Char(']'), Cue(Seek(1.0)))]),
+        bind(
+            REPLAY,
+            "Home End",
+            "to the start, the end",
+            &[(KeyCode::Home, Cue(Seek(-1e12))), (KeyCode::End, Cue(Seek(1e12)))],
+        ),
+        bind(REPLAY, "p n", "previous, next event", &[(Char('p'), Cue(PreviousEvent)), (Char('n'), Cue(NextEvent))]),
+        bind(REPLAY, "< >", "slower, faster", &[(Char('<'), Cue(Speed(-1))), (Char('>'), Cue(Speed(1)))]),
         bind(TIME, "f", "freeze; the test goes on", &[(Char('f'), Freeze)]),
         bind(
             TIME,
@@ -148,6 +177,7 @@ const BINDINGS: &[Binding] = {
         bind(LOOK, "t", "next theme", &[(Char('t'), Theme)]),
         bind(LOOK, "b", "braille or blocks", &[(Char('b'), Braille)]),
         bind(LOOK, "Esc", "step back", &[(KeyCode::Esc, Back)]),
+        bind(LOOK, "q", "quit, with a summary", &[(Char('q'), Quit)]),
         bind(LOOK, "?", "this list", &[(Char('?'), Help)]),
     ]
 };
@@ -156,21 +186,20 @@ pub fn is_interrupt(key: KeyEvent) -> bool {
     key.modifiers.contains(KeyModifiers::CONTROL) && key.code == Char('c')
 }
 
-pub fn action(key: KeyEvent) -> Option<Action> {
+pub fn action(key: KeyEvent, role: Role) -> Option<Action> {
     if key.modifiers.contains(KeyModifiers::CONTROL) && key.code == Char('r') {
         return Some(Action::ResetCounters);
     }
-    let mut keys = BINDINGS.iter().flat_map(|binding| binding.keys);
+    let mut keys = role.bindings().flat_map(|binding| binding.keys);
     keys.find(|(code, _)| *code == key.code && !key.modifiers.intersects(KeyModifiers::CONTROL | KeyModifiers::ALT))
         .map(|(_, action)| *action)
 }
 
 pub fn sections(role: Role) -> Vec<Section<'static>> {
-    let section = |bindings: &[Binding]| {
+    let section = |bindings: &[&Binding]| {
         (bindings[0].section, bindings.iter().map(|binding| (binding.label, binding.what)).collect())
     };
-    let sections = BINDINGS.chunk_by(|a, b| a.section == b.section).map(section);
-    sections.filter(|(name, _): &Section<'_>| role == Role::Test || ![TEST, KNOBS].contains(name)).collect()
+    role.bindings().collect::<Vec<&Binding>>().chunk_by(|a, b| a.section == b.section).map(section).collect()
 }
 
 pub fn hints(screen: Screen, is_running: bool, role: Role) -> Vec<(&'static str, &'static str)> {
@@ -186,11 +215,16 @@ pub fn hints(screen: Screen, is_running: bool, role: Role) -> Vec<(&'static str,
     let test: &[(&str, &str)] = match (role, is_running) {
         (Role::Test, true) => &[("s", "setup"), ("space", "pause"), ("[ ]", "size"), ("{ }", "QPs")],
         (Role::Test, false) => &[("s", "setup"), ("n", "run anew")],
+        (Role::Replay, _) => &[("space", "pause"), ("[ ]", "seek"), ("p n", "event"), ("< >", "speed")],
+        (Role::Watch, _) => &[("r", "record")],
         _ => &[],
     };
     let time = [("f", "freeze"), ("+ -", "zoom"), ("← →", "cursor"), ("e", "expand")];
-    let more: &[(&str, &str)] =
-        if is_running && role == Role::Test { &[("d D", "depth"), ("< >", "limit"), ("v", "verb")] } else { &[] };
+    let more: &[(&str, &str)] = if is_running && role == Role::Test {
+        &[("r", "record"), ("d D", "depth"), ("< >", "limit"), ("v", "verb")]
+    } else {
+        &[]
+    };
     [own, test, &time, more, &[("?", "help"), ("q", "quit")]].concat()
 }
 
@@ -200,8 +234,10 @@ mod tests {
 
     #[test]
     fn no_key_is_bound_twice() {
-        let codes: Vec<KeyCode> = BINDINGS.iter().flat_map(|binding| binding.keys).map(|(code, _)| *code).collect();
-        assert_eq!(codes.iter().collect::<std::collections::HashSet<_>>().len(), codes.len());
+        for role in [Role::Test, Role::Replay] {
+            let codes: Vec<KeyCode> = role.bindings().flat_map(|binding| binding.keys).map(|(code, _)| *code).collect();
+            assert_eq!(codes.iter().collect::<std::collections::HashSet<_>>().len(), codes.len());
+        }
     }
 
     #[test]

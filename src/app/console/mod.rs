@@ -2,6 +2,7 @@
 
 mod form;
 mod keys;
+mod replay;
 mod state;
 mod terminal;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use tokio::{
     time::{MissedTickBehavior, interval},
 };
 
+pub use self::replay::Replay;
 use self::{
     form::Form,
     keys::Role,
@@ -35,7 +37,8 @@ use self::{
 use super::{
     cli::Output,
     conductor::{self, Steer, Wheel},
-    devices,
+    devices, exit_code,
+    hub::Hub,
     settings::Settings,
     signals::Endings,
     system_failure,
@@ -50,7 +53,7 @@ use crate::{
     report::{Format, Reporter},
     timeline::{
         Status,
-        event::{Entries, Entry, Event, Feed, NoticeKind},
+        event::{Entries, Entry, Event, NoticeKind},
     },
     widgets::theme::{Palette, Theme},
 };
@@ -64,11 +67,14 @@ pub enum Opening {
     Run(Settings),
     Serving,
     Watching(Wheel),
+    Replay(Box<Replay>),
 }
 
 /// The runs that the console starts, and the text that it leaves behind.
 struct Runs {
-    feed: Feed,
+    hub: Hub,
+    replay: Option<Box<Replay>>,
+    exit_code: u8,
     sysfs: PathBuf,
     wheel: Option<Wheel>,
     /// Starts once the present run has finished.
@@ -92,17 +98,19 @@ impl Runs {
         match settings.request(&self.sysfs) {
             Ok(request) => {
                 if is_fallback {
-                    self.feed.notice(NoticeKind::Note, "No RDMA device was found, so this test runs over kernel TCP.");
+                    self.hub
+                        .feed
+                        .notice(NoticeKind::Note, "No RDMA device was found, so this test runs over kernel TCP.");
                 }
-                self.reporter = Reporter::new(Format::Plain, Duration::MAX).with_peak(request.shows_peak);
-                self.wheel = Some(conductor::start(request, Length::Endless, self.feed.clone()));
+                self.wheel = Some(conductor::start(request, Length::Endless, self.hub.feed.clone()));
             }
-            Err(refusal) => self.feed.notice(NoticeKind::Note, format!("Not started: {}.", refusal.message)),
+            Err(refusal) => self.hub.feed.notice(NoticeKind::Note, format!("Not started: {}.", refusal.message)),
         }
     }
 
     fn take(&mut self, entry: &Entry, console: &mut Console) {
         console.apply(entry);
+        self.exit_code = exit_code(self.exit_code, entry);
         let mut texts = (Vec::new(), Vec::new());
         if self.reporter.report(entry, &mut texts.0, &mut texts.1).is_ok() && texts != Default::default() {
             self.transcript.drain(..self.transcript.len().saturating_sub(MOST_SUMMARIES));
@@ -133,7 +141,7 @@ fn watch_all_ports(root: &Path, observations: mpsc::Sender<Arc<Observation>>) ->
 }
 
 /// Returns the exit code.
-pub async fn show(opening: Opening, output: &Output, feed: Feed, entries: Entries) -> Result<u8> {
+pub async fn show(opening: Opening, output: &Output, (hub, mut entries): (Hub, Entries)) -> Result<u8> {
     let is_colourless = std::env::var_os("NO_COLOR").is_some_and(|value| !value.is_empty());
     // A theme that was asked for wins over NO_COLOR.
     crossterm::style::force_color_output(true);
@@ -142,32 +150,47 @@ pub async fn show(opening: Opening, output: &Output, feed: Feed, entries: Entrie
         has_braille: !output.no_braille,
     };
     let (sysfs, reporter) = (output.sysfs_root.clone(), Reporter::new(Format::Plain, Duration::MAX));
-    let settings = if let Opening::Form(settings) | Opening::Run(settings) = &opening {
-        settings.clone()
-    } else {
-        Settings::default()
+    let (shows_form, runs_at_once) = (matches!(opening, Opening::Form(_)), matches!(opening, Opening::Run(_)));
+    let mut runs = Runs {
+        hub,
+        replay: None,
+        exit_code: 0,
+        sysfs: sysfs.clone(),
+        wheel: None,
+        queued: None,
+        is_quitting: false,
+        reporter,
+        transcript: VecDeque::new(),
     };
-    let (role, wheel) = match &opening {
-        Opening::Form(_) | Opening::Run(_) => (Role::Test, None),
-        Opening::Serving => (Role::Server, None),
-        Opening::Watching(wheel) => (Role::Watch, Some(wheel.clone())),
+    let (role, settings) = match opening {
+        Opening::Form(settings) | Opening::Run(settings) => (Role::Test, settings),
+        Opening::Serving => (Role::Server, Settings::default()),
+        Opening::Watching(wheel) => {
+            runs.wheel = Some(wheel);
+            (Role::Watch, Settings::default())
+        }
+        Opening::Replay(replay) => {
+            runs.replay = Some(replay);
+            (Role::Replay, Settings::default())
+        }
     };
-    let mut console = Console::new(Form::new(settings, sysfs.clone()), theme, role);
-    console.shows_form = matches!(opening, Opening::Form(_));
-    let mut runs = Runs { feed, sysfs, wheel, queued: None, is_quitting: false, reporter, transcript: VecDeque::new() };
+    let mut console = Console::new(Form::new(settings, sysfs), theme, role);
+    console.shows_form = shows_form;
 
-    let shown = interact(&mut console, &mut runs, entries, matches!(opening, Opening::Run(_))).await;
+    let shown = interact(&mut console, &mut runs, &mut entries, runs_at_once).await;
+    runs.hub.close().await;
+    std::iter::from_fn(|| entries.try_next()).for_each(|entry| runs.take(&entry, &mut console));
     for (out, errors) in &runs.transcript {
         let _ = io::stdout().write_all(out).and(io::stderr().write_all(errors));
     }
     shown.map_err(system_failure)?;
-    Ok(if let Status::Failed(failure) = &console.timeline.status { failure.exit_code() } else { 0 })
+    Ok(runs.exit_code)
 }
 
 async fn interact(
     console: &mut Console,
     runs: &mut Runs,
-    mut entries: Entries,
+    entries: &mut Entries,
     mut runs_at_once: bool,
 ) -> io::Result<()> {
     let mut endings = Endings::listen()?;
@@ -196,15 +219,18 @@ async fn interact(
         {
             break;
         }
-        console.advance(runs.feed.now().as_secs_f64());
+        match &mut runs.replay {
+            Some(replay) => console.view.playback = Some(replay.advance(&mut console.timeline)),
+            None => console.advance(runs.hub.feed.now().as_secs_f64()),
+        }
         terminal.draw(|frame| console.draw(frame.area(), frame.buffer_mut()))?;
         // Counters alone move once a second, and each round brings its own frame.
-        let is_slow = console.timeline.status == Status::Watching;
+        let is_slow = console.timeline.status == Status::Watching && runs.replay.is_none();
         let effect = loop {
             tokio::select! {
                 _ = frames.tick(), if !is_slow => break None,
                 () = endings.next() => break Some(Effect::Quit),
-                Some(observation) = observations.recv() => console.traffic.observe(&observation, runs.feed.now().as_secs_f64()),
+                Some(observation) = observations.recv() => console.traffic.observe(&observation, runs.hub.feed.now().as_secs_f64()),
                 Some(ports) = inventories.recv() => {
                     console.form.set_ports(ports);
                     break (runs_at_once && console.timeline.status == Status::Idle && !console.shows_form).then(|| Effect::Start(console.form.effective()));
@@ -233,6 +259,8 @@ async fn interact(
             Some(Effect::Start(settings)) => runs.start(settings, console.form.falls_back_to_tcp()),
             Some(Effect::Steer(steer)) => runs.steer(steer),
             Some(Effect::Copy(text)) => execute!(io::stdout(), CopyToClipboard::to_clipboard_from(text))?,
+            Some(Effect::Record) => runs.hub.toggle_recording(),
+            Some(Effect::Cue(cue)) => runs.replay.iter_mut().for_each(|replay| replay.cue(cue, console.view.span())),
             Some(Effect::Quit) => runs.quit(),
             None => {}
         }

@@ -8,6 +8,7 @@ use ratatui::{buffer::Buffer, layout::Rect};
 use super::{
     form::{Form, Wish, edit},
     keys::{self, Action, Role},
+    replay::Cue,
 };
 use crate::{
     app::{conductor::Steer, knob::Knob, settings::Settings},
@@ -32,6 +33,8 @@ pub enum Effect {
     Start(Settings),
     Steer(Steer),
     Copy(String),
+    Record,
+    Cue(Cue),
     Quit,
 }
 
@@ -161,14 +164,14 @@ impl Console {
                 Wish::Copy(text) => return Some(Effect::Copy(text)),
                 Wish::Pass => {
                     return self.act(
-                        keys::action(key)
+                        keys::action(key, self.role)
                             .filter(|action| matches!(action, Action::Quit | Action::Help | Action::Theme))?,
                     );
                 }
             }
             return None;
         }
-        self.act(keys::action(key)?)
+        self.act(keys::action(key, self.role)?)
     }
 
     fn start(&mut self, settings: Settings) -> Option<Effect> {
@@ -255,7 +258,11 @@ impl Console {
             }
             Action::Overlay => view.overlays_sweeps ^= true,
             Action::Braille => view.theme.has_braille ^= true,
-            _ if self.role != Role::Test => {}
+            Action::Record => return Some(Effect::Record),
+            Action::Cue(cue) => {
+                self.thaw();
+                return Some(Effect::Cue(cue));
+            }
             Action::Setup => {
                 self.form.replace(self.turned_settings());
                 self.shows_form = true;

@@ -11,7 +11,7 @@ use ratatui::{buffer::Buffer, layout::Rect, style::Color};
 
 use super::*;
 use crate::{
-    app::hub::Hub,
+    app::hub::Conclusions,
     counters::{
         cpu::{Core, CpuReading},
         sysfs::PortId,
@@ -47,7 +47,7 @@ fn empty(palette: Palette, is_server: bool) -> Console {
 
 fn visited(palette: Palette, is_server: bool) -> Console {
     let mut console = empty(palette, is_server);
-    let mut hub = Hub::default();
+    let mut hub = Conclusions::default();
     let mut player = Player::new(|entry| hub.take(entry).iter().for_each(|entry| console.apply(entry)));
     player.client = is_server.into();
     player.visit();
@@ -60,7 +60,7 @@ fn watching(palette: Palette) -> Console {
         Theme { palette, has_braille: true },
         Role::Watch,
     );
-    let mut hub = Hub::default();
+    let mut hub = Conclusions::default();
     Player::new(|entry| hub.take(entry).iter().for_each(|entry| console.apply(entry))).watch(40);
     console
 }
@@ -78,6 +78,7 @@ fn extreme(test: Test) -> Console {
             messages,
             waited_ns: nanos,
             latency: [nanos, 1].into_iter().collect(),
+            latency_since_ns: None,
         }));
     }
     player.at = Duration::from_secs(1);

@@ -7,6 +7,8 @@ mod pacer;
 mod tests;
 mod window;
 
+use serde::{Deserialize, Serialize};
+
 use self::pacer::Pacer;
 use super::{
     clock::Clock,
@@ -21,7 +23,8 @@ use crate::failure::Result;
 const SECOND: u64 = 1_000_000_000;
 
 /// Who is at the other end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum PeerKind {
     /// Says when it has finished sending.
     Ours,
@@ -48,7 +51,9 @@ impl Run {
             length: self.length,
             margin_ns: self.margin_ns,
             drain_ns: if stock_stops_receiving { SECOND / 4 } else { 5 * SECOND },
-            patience_ns: per_completion.saturating_mul(800).clamp(10 * SECOND, 120 * SECOND),
+            patience_ns: per_completion
+                .saturating_mul(800)
+                .clamp(if plan.endures { 2 } else { 10 } * SECOND, 120 * SECOND),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Latency samples in constant memory: recorded into hdrhistogram, then kept and sent in a sparse form.
 
+pub mod packed;
+
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +20,14 @@ struct Moments {
 impl Default for Moments {
     fn default() -> Self {
         Self { count: 0, min: u64::MAX, max: 0, sum: 0.0, sum_of_squares: 0.0 }
+    }
+}
+
+impl Moments {
+    fn merge(&mut self, other: Self) {
+        (self.count, self.min, self.max) =
+            (self.count.saturating_add(other.count), self.min.min(other.min), self.max.max(other.max));
+        (self.sum, self.sum_of_squares) = (self.sum + other.sum, self.sum_of_squares + other.sum_of_squares);
     }
 }
 
@@ -132,12 +142,7 @@ impl Distribution {
         if other.count() == 0 {
             return;
         }
-        let (ours, theirs) = (&mut self.moments, other.moments);
-        ours.count = ours.count.saturating_add(theirs.count);
-        ours.min = ours.min.min(theirs.min);
-        ours.max = ours.max.max(theirs.max);
-        ours.sum += theirs.sum;
-        ours.sum_of_squares += theirs.sum_of_squares;
+        self.moments.merge(other.moments);
         // The standard sort merges two ascending runs in one pass.
         self.buckets.extend(&other.buckets);
         self.buckets.sort_by_key(|(nanos, _)| *nanos);

@@ -70,7 +70,7 @@ impl Scale {
             86_400.0,
         ];
         let rough = (window.end - window.start) / steps.max(1) as f64;
-        let step = STEPS.into_iter().find(|step| *step >= rough - 1e-6).unwrap_or(172_800.0);
+        let step = STEPS.into_iter().find(|step| *step >= rough - 1e-6).unwrap_or((rough / 86_400.0).ceil() * 86_400.0);
         let first = ((now - window.end) / step - 1e-6).ceil().max(0.0);
         let agos =
             (0..=steps).map(|tick| (first + tick as f64) * step).take_while(|ago| now - ago >= window.start - 1e-6);

@@ -1,0 +1,16 @@
+//! Recordings: the stream of events in a file, and back. docs/recording.md describes the format.
+
+mod decoder;
+mod encoder;
+mod format;
+mod reader;
+mod recorder;
+#[cfg(test)]
+mod tests;
+mod writer;
+
+pub use self::{
+    reader::{Outline, Recording},
+    recorder::{Context, Recorder},
+    writer::Destination,
+};

@@ -1,0 +1,74 @@
+//! One endless run through many faults. The control connection crosses the link too.
+
+use std::{
+    fs,
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    site::{Ours, lab_only, shell},
+    support::{Background, number},
+};
+
+/// Descriptors, QPs, threads and resident kilobytes.
+fn holdings(pid: u32) -> [usize; 4] {
+    let count = |folder: &str| fs::read_dir(format!("/proc/{pid}/{folder}")).unwrap().count();
+    let qps = shell("rdma res show qp").lines().filter(|qp| qp.contains("type RC")).count();
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let resident =
+        status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok());
+    // The least of a few looks, since the sampler has a file open now and then.
+    let descriptors = (0..5).map(|_| count("fd")).inspect(|_| sleep(Duration::from_millis(70))).min();
+    [descriptors.unwrap(), qps, count("task"), resident.unwrap()]
+}
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn ten_flaps_three_restarts_and_a_vanished_device() {
+    lab_only!();
+    let ours = Ours::serve();
+    let (port, line, mut server) = (
+        ours.port,
+        ours.line("write-bw -s 1K -t 4 --rate-limit 0.002 --run_infinitely -W link_downed"),
+        Some(ours.server),
+    );
+    let mut client = Background::start(&line);
+    let settle =
+        |client: &mut Background| (0..2).for_each(|_| while number(&client.next("interval")["messages"]) == 0.0 {});
+    settle(&mut client);
+    let before = holdings(client.child.id());
+    for fault in 0..14 {
+        let (began, cause) = (Instant::now(), if (10..13).contains(&fault) { "peer" } else { "rxe_" });
+        match fault {
+            0..10 => drop(shell("ip link set va down")),
+            10..13 => drop(server.take()),
+            _ => drop(shell("rdma link del rxe_b")),
+        }
+        // One flap outlasts the heartbeat.
+        sleep(Duration::from_millis(if fault == 4 { 7000 } else { 1000 + fault % 3 * 700 }));
+        match fault {
+            0..10 => drop(shell("ip link set va up")),
+            10..13 => server = Some(Background::server(&format!("--bind 192.0.2.1 -d rxe_a -p {port}")).0),
+            _ => drop(shell("rdma link add rxe_b type rxe netdev vb")),
+        }
+        let repaired = Instant::now();
+        client.event("outage-began");
+        let ended = client.event("outage-ended");
+        let (logged, seen, back) =
+            (number(&ended["duration_s"]), began.elapsed().as_secs_f64(), repaired.elapsed().as_secs_f64());
+        println!(
+            "measured fault {fault}: logged {logged:.2} s, seen {seen:.2} s, back {back:.2} s after the repair: {}",
+            ended["cause"]
+        );
+        assert!((logged - seen).abs() < 1.0 && back < 5.0 && ended["cause"].as_str().unwrap().contains(cause));
+        settle(&mut client);
+    }
+    // The server frees a test whose client was cut off when its heartbeat has stopped.
+    (0..3).for_each(|_| settle(&mut client));
+    let after = holdings(client.child.id());
+    println!("measured descriptors, QPs, threads and kB: {before:?} before, {after:?} after");
+    assert!(after[..2] == before[..2] && after[2] <= before[2] + 1 && after[3] < before[3] + 4096);
+    client.signal("INT");
+    assert_eq!((&client.next("summary")["outages"], client.child.wait().unwrap().code()), (&14.into(), Some(0)));
+}

@@ -1,0 +1,336 @@
+//! Endless runs, thresholds, recordings and metrics, on the TCP transport and the reference NIC.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod support;
+
+use std::{
+    fs,
+    io::{Read, Write},
+    net::{TcpListener, TcpStream},
+    process::{Command, Stdio},
+    thread::sleep,
+    time::{Duration, Instant},
+};
+
+use serde_json::Value;
+use support::{BINARY, Background, REFNIC, Ran, alone, number, pty::Terminal, run, run_on, skip};
+use tempfile::TempDir;
+
+const GENTLE: &str = "-d tcp -s 4K --rate-limit 0.05";
+
+fn folder() -> (TempDir, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().display().to_string();
+    (folder, path)
+}
+
+fn has(program: &str) -> bool {
+    let is_there = Command::new(program).arg("--version").output().is_ok();
+    if !is_there {
+        skip(&format!("{program} is not installed"));
+    }
+    is_there
+}
+
+fn without_time(mut lines: Vec<Value>) -> Vec<Value> {
+    lines.iter_mut().for_each(|line| line["time"] = Value::Null);
+    lines
+}
+
+#[test]
+fn an_endless_run_outlives_its_server_and_ends_with_a_summary() {
+    let ((_folder, folder), _turn) = (folder(), alone());
+    let (server, port) = Background::server("");
+    let mut client =
+        Background::start(&format!("run write-bw 127.0.0.1 -p {port} {GENTLE} --run_infinitely --record {folder}/a"));
+    client.next("interval");
+    drop(server);
+    let (killed, began) = (Instant::now(), client.event("outage-began"));
+    assert!(began["cause"].as_str().unwrap().contains("peer") && began["duration_s"].is_null(), "{began}");
+    let (_server, _) = Background::server(&format!("-p {port}"));
+    assert!((number(&client.event("outage-ended")["duration_s"]) - killed.elapsed().as_secs_f64()).abs() < 1.0);
+    client.next("interval");
+    client.signal("TERM");
+    let summary = client.next("summary");
+    assert!(
+        summary["outages"] == 1 && number(&summary["availability"]) < 1.0 && client.child.wait().unwrap().success(),
+        "{summary}"
+    );
+    let report = run(&format!("report {folder}/a --json"));
+    let (read, results) = (&report.lines("summary")[0], report.lines("result"));
+    assert!(
+        ["messages", "latency_ns", "availability", "downtime_s"].iter().all(|field| read[field] == summary[field]),
+        "{read}"
+    );
+    assert_eq!(results.iter().map(|result| number(&result["messages"])).sum::<f64>(), number(&summary["messages"]));
+    run("run write-bw 127.0.0.1 -p 1 -d tcp --run_infinitely").fails_with(1, &["nobody is listening"]);
+}
+
+#[test]
+fn a_missed_threshold_gives_3_and_is_recorded() {
+    let ((_folder, folder), _turn) = (folder(), alone());
+    let nic = "REFNIC_GBPS=100 REFNIC_LATENCY_NS=5000 REFNIC_SPIKE_AT=500 REFNIC_SPIKE_NS=900000000 run";
+    let cases = [
+        ("write-bw -n 400 --min-gbps 1 --min-mpps 0.001 --max-p99 5s --max-latency 5s --no-errors", 0),
+        ("write-bw -n 400 --min-gbps 101", 3),
+        ("write-bw -n 400 --min-mpps 0.2", 3),
+        ("read-lat -n 400 --max-p99 4.5", 3),
+        ("read-lat -n 1000 --max-p99 800ms", 0),
+        ("read-lat -n 1000 --max-latency 800ms", 3),
+    ];
+    for (options, code) in cases {
+        let ran = run_on(&REFNIC, &format!("{nic} {options} --record {folder}/a --overwrite"));
+        assert_eq!(
+            (ran.code, ran.out.contains("threshold-missed")),
+            (code, code == 3),
+            "{options}: {}{}",
+            ran.out,
+            ran.err
+        );
+        assert_eq!(run(&format!("report {folder}/a")).out.contains("threshold-missed"), code == 3);
+    }
+    Terminal::open(&format!("rdmascope run write-bw {GENTLE} --min-gbps 1"), 100, 30)
+        .sees("is below --min-gbps 1")
+        .press("q")
+        .ends_with(3);
+}
+
+#[test]
+fn a_report_gives_the_runs_own_lines_and_other_formats() {
+    let ((_folder, folder), _turn) = (folder(), alone());
+    let ran = run(&format!("run send-bw {GENTLE} -D 2.5 -q 2 --json --record {folder}/a"));
+    let report = run(&format!("report {folder}/a --json --csv {folder}/csv --hlog {folder}/hlog --html {folder}/html"));
+    for kind in ["start", "part", "result", "finding"] {
+        assert_eq!(without_time(report.lines(kind)), without_time(ran.lines(kind)), "{kind}");
+    }
+    assert!(run(&format!("report {folder}/a")).out.contains(&format!("{} messages in", ran.result()["messages"])));
+    let column = |row: &str, place: usize| row.split(',').nth(place).unwrap().to_owned();
+    let table = fs::read_to_string(format!("{folder}/csv")).unwrap();
+    let messages: f64 = table
+        .lines()
+        .filter(|row| column(row, 1) == "interval")
+        .map(|row| column(row, 6).parse::<f64>().unwrap())
+        .sum();
+    assert_eq!(
+        (messages, column(table.lines().next().unwrap(), 6)),
+        (number(&ran.result()["messages"]), "messages".to_owned())
+    );
+    assert!(
+        fs::read_to_string(format!("{folder}/hlog")).unwrap().lines().filter(|line| line.contains(",HISTF")).count()
+            >= 2
+    );
+    let replayed = run(&format!("replay {folder}/a --json"));
+    assert_eq!(replayed.lines("interval").iter().map(|line| number(&line["messages"])).sum::<f64>(), messages);
+
+    run(&format!("run send-bw {GENTLE} --record {folder}/a")).fails_with(2, &["already exists", "--overwrite"]);
+    run(&format!("report {folder}/a --csv {folder}/csv")).fails_with(2, &["already exists"]);
+    run(&format!("report {folder}/a --csv {folder}/a --overwrite")).fails_with(2, &["the recording itself"]);
+    run(&format!("devices --record {folder}/b")).fails_with(2, &["--record", "`run` or `watch`"]);
+}
+
+#[test]
+fn twenty_kills_each_leave_all_but_the_last_two_seconds() {
+    let ((_folder, folder), _turn) = (folder(), alone());
+    let kill = |round: u64| {
+        let mut client = Background::start(&format!(
+            "run write-bw {GENTLE} --run_infinitely --interval 0.1 --record {folder}/{round}"
+        ));
+        while number(&client.next("interval")["elapsed_s"]) < 2.1 {}
+        sleep(Duration::from_millis(round * 7919 % 1500));
+        client.child.kill().unwrap();
+        let printed = client
+            .rest()
+            .into_iter()
+            .rfind(|line| line["type"] == "interval")
+            .map_or(2.1, |line| number(&line["elapsed_s"]));
+        let report = run(&format!("report {folder}/{round} --json"));
+        let result = report.result();
+        assert!(
+            printed - number(&result["seconds"]) < 2.0 && result["complete"] == false && report.err.contains("killed"),
+            "{printed} {result}"
+        );
+        assert!(number(&result["latency_ns"]["p50"]) > 0.0 && number(&result["messages"]) > 0.0);
+    };
+    std::thread::scope(|scope| {
+        (0..4).for_each(|lane| drop(scope.spawn(move || (0..5).for_each(|turn| kill(lane * 5 + turn)))))
+    });
+}
+
+#[test]
+fn a_full_disk_stops_the_recording_and_not_the_test() {
+    let ran = run(&format!("run write-bw {GENTLE} -D 1 --record /dev/full --json"));
+    assert!(
+        ran.result()["complete"] == true
+            && ran.lines("finding").iter().any(|finding| finding["id"] == "recording-stopped"),
+        "{}",
+        ran.out
+    );
+    let mut terminal = Terminal::open(&format!("rdmascope run write-bw {GENTLE} --record /dev/full"), 120, 30);
+    terminal.sees("No space left").sees("RUNNING 00:00:01").press("q").ends_with(0);
+}
+
+#[test]
+fn what_is_no_recording_or_a_newer_one_is_refused() {
+    let (_folder, folder) = folder();
+    let mut newer = fs::read("tests/samples/recording-format-1.rec").unwrap();
+    newer[17] = 2;
+    fs::write(format!("{folder}/newer"), newer).unwrap();
+    for command in ["report", "replay", "compare tests/samples/recording-format-1.rec"] {
+        run(&format!("{command} Cargo.toml")).fails_with(1, &["not an rdmascope recording"]);
+        run(&format!("{command} {folder}/newer")).fails_with(1, &["format 2", "update rdmascope"]);
+        run(&format!("{command} {folder}/none")).fails_with(1, &["cannot read"]);
+    }
+}
+
+#[test]
+fn compare_tells_a_real_difference_from_noise() {
+    let ((_folder, folder), _turn) = (folder(), alone());
+    for (name, nic, options) in [("a", 100, ""), ("same", 100, ""), ("slow", 40, "-Q 2")] {
+        assert_eq!(
+            run_on(&REFNIC, &format!("REFNIC_GBPS={nic} run write-bw -s 1M -D 1.5 {options} --record {folder}/{name}"))
+                .code,
+            0
+        );
+    }
+    let differences = |other: &str| run(&format!("compare {folder}/a {folder}/{other} --json")).lines("difference");
+    let (same, slow) = (differences("same"), differences("slow"));
+    assert_eq!(
+        (&same[0]["name"], &same[0]["significant"], &slow[0]["significant"]),
+        (&"bits_per_second".into(), &false.into(), &true.into()),
+        "{same:?}"
+    );
+    assert!(slow.iter().any(|line| line["name"] == "cq_mod") && same.iter().all(|line| line["kind"] != "setting"));
+    assert!(run(&format!("compare {folder}/a {folder}/slow")).out.contains("WORSE"));
+}
+
+#[test]
+fn the_console_records_on_a_key_and_replays_with_seek_and_jump() {
+    let ((temporary, folder), _turn) = (folder(), alone());
+    let mut terminal = Terminal::open(&format!("env -C {folder} rdmascope run write-bw {GENTLE}"), 120, 30);
+    terminal
+        .sees("RUNNING")
+        .press("r")
+        .sees(" REC ")
+        .sees("RUNNING 00:00:02")
+        .press("]")
+        .sees("TCP 8 KiB")
+        .sees("RUNNING 00:00:07");
+    terminal.press("r").sees("Recorded to").press("q").ends_with(0);
+    let file = fs::read_dir(temporary.path()).unwrap().next().unwrap().unwrap().path();
+    let mut terminal = Terminal::open(&format!("rdmascope replay {}", file.display()), 120, 30);
+    terminal.sees("REPLAY ×1").sees("TCP 4 KiB").press("n").sees("TCP 8 KiB").sees("PAUSED").sees("Mb/s");
+    terminal.press("\x1b[H").sees("TCP 4 KiB").press(">> ").sees("REPLAY END").press("q").ends_with(0);
+}
+
+fn get(address: &str, path: &str) -> Option<String> {
+    let (mut socket, mut answer) = (TcpStream::connect(address).ok()?, String::new());
+    write!(socket, "GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n").ok()?;
+    socket.read_to_string(&mut answer).ok()?;
+    Some(answer.split_once("\r\n\r\n")?.1.to_owned())
+}
+
+#[track_caller]
+fn get_until(address: &str, path: &str, wanted: &str) -> String {
+    let pages = std::iter::repeat_with(|| get(address, path).unwrap_or_default())
+        .inspect(|_| sleep(Duration::from_millis(100)));
+    pages
+        .take(400)
+        .find(|page| page.contains(wanted))
+        .unwrap_or_else(|| panic!("{wanted} is not in {:?}", get(address, path)))
+}
+
+fn metrics_address(program: &mut Background) -> String {
+    let message = program.event("listening")["message"].as_str().unwrap().to_owned();
+    message.split('/').nth(2).unwrap().to_owned()
+}
+
+fn passes_promtool(page: &str) {
+    if has("promtool") {
+        let mut check = Command::new("promtool").args(["check", "metrics"]).stdin(Stdio::piped()).spawn().unwrap();
+        check.stdin.take().unwrap().write_all(page.as_bytes()).unwrap();
+        assert!(check.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn run_watch_and_serve_have_metrics_that_prometheus_takes() {
+    let ((_folder, folder), _turn) = (folder(), alone());
+    let free_port = || TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let mut server = Background::start("serve -p 0 --bind 127.0.0.1 --metrics 0");
+    let (served, greeting) = (metrics_address(&mut server), server.event("listening"));
+    let port: u16 = greeting["message"].as_str().unwrap().split(' ').find_map(|word| word.parse().ok()).unwrap();
+    let mut client = Background::start(&format!(
+        "run write-bw 127.0.0.1 -p {port} {GENTLE} --run_infinitely --interval 1m --metrics 0"
+    ));
+    let mut watch = Background::start("watch -d lo --interval 1m --metrics 127.0.0.1:0");
+    let (ran, watched) = (metrics_address(&mut client), metrics_address(&mut watch));
+    assert!(ran.starts_with("127.0.0.1:"));
+    passes_promtool(&get_until(&ran, "/metrics", "rdmascope_cpu_busy_ratio{end=\"peer\""));
+    passes_promtool(&get_until(&served, "/metrics", "rdmascope_clients 1"));
+    passes_promtool(&get_until(&watched, "/metrics", "counter=\"statistics/tx_bytes\"}"));
+    run(&format!("watch -d lo --metrics {ran}")).fails_with(1, &["cannot serve metrics", "another port"]);
+    if has("prometheus") {
+        let (settings, address) = (
+            format!("scrape_configs: [{{job_name: a, scrape_interval: 1s, static_configs: [{{targets: ['{ran}']}}]}}]"),
+            format!("127.0.0.1:{}", free_port()),
+        );
+        fs::write(format!("{folder}/settings"), settings).unwrap();
+        let options = format!(
+            "60 prometheus --config.file={folder}/settings --storage.tsdb.path={folder}/data --web.listen-address={address}"
+        );
+        let mut prometheus = Command::new("timeout").args(options.split(' ')).stderr(Stdio::null()).spawn().unwrap();
+        get_until(&address, "/api/v1/query?query=rdmascope_messages_total%3E0", "write-bw");
+        assert!(Command::new("bash").args(["-c", &format!("kill {}", prometheus.id())]).status().unwrap().success());
+        prometheus.wait().unwrap();
+    }
+}
+
+#[test]
+fn a_host_name_with_markup_or_a_formula_stays_text() {
+    const NAME: &str = "=1+1,\"\\<img src=x><script>alert(1)</script>";
+    let ((_folder, folder), _turn) = (folder(), alone());
+    // A namespace of its own lets the program have another host name.
+    let script = format!(
+        "printf %s \"$0\" >/proc/sys/kernel/hostname && exec {BINARY} run write-bw {GENTLE} -D 4 --record {folder}/a --metrics 0 --json"
+    );
+    let mut command = Command::new("unshare");
+    command.args(["-ru", "sh", "-c"]);
+    if !Command::new("unshare")
+        .args(["-ru", "sh", "-c", "echo x >/proc/sys/kernel/hostname"])
+        .output()
+        .is_ok_and(|output| output.status.success())
+    {
+        return skip("this user cannot change the host name in a namespace");
+    }
+    let mut client = Background::of(command.args([&script, NAME]));
+    let page = get_until(&metrics_address(&mut client), "/metrics", "rdmascope_port_up");
+    assert!(page.contains(r#"host="=1+1,\"\\<img src=x>"#), "{page}");
+    passes_promtool(&page);
+    client.rest();
+    assert_eq!(run(&format!("report {folder}/a --csv {folder}/csv --html {folder}/page.html")).code, 0);
+    assert!(fs::read_to_string(format!("{folder}/csv")).unwrap().contains(r#","'=1+1,""\<img"#));
+    let mut page = fs::read_to_string(format!("{folder}/page.html")).unwrap();
+    if has("chromium") {
+        let quiet = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync";
+        let mut chromium = Command::new("chromium");
+        chromium.args(quiet.split(' ')).args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
+        page = Ran::from(
+            chromium
+                .args([
+                    format!("--user-data-dir={folder}/browser"),
+                    "--dump-dom".into(),
+                    format!("file://{folder}/page.html"),
+                ])
+                .output()
+                .unwrap(),
+        )
+        .out;
+    }
+    assert!(
+        page.contains("<polyline")
+            && page.contains("&lt;script&gt;")
+            && !page.contains("<script")
+            && !page.contains("<img"),
+        "{page}"
+    );
+}
