@@ -63,7 +63,7 @@ impl Files {
     }
 
     pub fn read(&mut self) -> (Link, Values) {
-        let is_gone = || !self.id.folder(&self.root).exists();
+        let is_gone = || self.link.state.is_some() && !self.id.folder(&self.root).exists();
         let state = self.id.state(&self.root).or_else(|| is_gone().then(|| "gone".into()));
         let is_new = self.round == 0 || [&state, &self.link.state].iter().any(|state| state.as_deref() == Some("gone"));
         let is_active = state.as_deref() == Some("active");

@@ -50,8 +50,10 @@ fn lost(evidence: &Evidence) -> Vec<Finding> {
     let sites = sites(evidence, &[GapSeen, ResponseLost, BufferDrop], &[GapReported]);
     let first = evidence.ports().flat_map(|port| port.showing(&LOSS)).map(|rise| rise.at).fold(evidence.now, f64::min);
     // The other end's next round may hold the cause.
-    let awaits_round =
-        evidence.ends.iter().any(|end| !end.end.endpoints.is_empty() && end.heard_at < first && evidence.now - first < 0.7);
+    let awaits_round = evidence
+        .ends
+        .iter()
+        .any(|end| !end.end.endpoints.is_empty() && end.heard_at < first && evidence.now - first < 0.7);
     if sites.is_empty() || (awaits_round && evidence.traffic.as_ref().is_some_and(|traffic| !traffic.is_over)) {
         return Vec::new();
     }

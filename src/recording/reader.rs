@@ -21,7 +21,7 @@ use crate::{
     timeline::event::{Entry, Event, NoticeKind},
 };
 
-const CHUNK: usize = 256 << 10;
+const CHUNK: usize = 16 << 10;
 
 /// One file. After its present end, it can be asked again.
 struct Part {

@@ -95,7 +95,10 @@ impl<T: Aggregate, const BUCKETS: usize> Series<T, BUCKETS> {
 
     /// For readings that follow on each other, but whose arrival jitters, as in a recording.
     pub fn add_adjoining(&mut self, span: Range<f64>, value: impl Into<T>) {
-        let previous = self.tiers[0].back().map(|(covered, _)| covered.end).filter(|end| (span.start - end).abs() < 0.7 && *end < span.end);
+        let previous = self.tiers[0]
+            .back()
+            .map(|(covered, _)| covered.end)
+            .filter(|end| (span.start - end).abs() < 0.7 && *end < span.end);
         self.add(previous.unwrap_or(span.start)..span.end, value);
     }
 

@@ -39,12 +39,12 @@ fn ten_flaps_three_restarts_and_a_vanished_device() {
     settle(&mut client);
     let before = holdings(client.child.id());
     for fault in 0..14 {
-        let (began, cause) = (Instant::now(), if (10..13).contains(&fault) { "peer" } else { "rxe_" });
         match fault {
             0..10 => drop(shell("ip link set va down")),
             10..13 => drop(server.take()),
             _ => drop(shell("rdma link del rxe_b")),
         }
+        let (began, cause) = (Instant::now(), if (10..13).contains(&fault) { "peer" } else { "rxe_" });
         // One flap outlasts the heartbeat.
         sleep(Duration::from_millis(if fault == 4 { 7000 } else { 1000 + fault % 3 * 700 }));
         match fault {

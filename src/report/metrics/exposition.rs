@@ -18,12 +18,12 @@ const FAMILIES: [(&str, &str, &str); 17] = [
     ("port_up", "gauge", "1 while the port is active."),
     ("port_rate_bytes_per_second", "gauge", "The link's rate."),
     (
-        "port_counter_total",
+        "port_count_total",
         "counter",
         "A port's counter, in its own unit. Data counters under counters/ count 4-byte words.",
     ),
     ("port_level", "gauge", "A port's counter that is a level."),
-    ("port_counter_pegged", "gauge", "1 for a counter that is stuck at its limit."),
+    ("port_count_pegged", "gauge", "1 for a counter that is stuck at its limit."),
     ("cpu_busy_ratio", "gauge", "The busy share of all cores."),
     ("clients", "gauge", "Clients that are connected to the server."),
     ("clients_total", "counter", "Clients that have connected to the server."),
@@ -99,11 +99,11 @@ impl Page {
                 let labels = [&labels[..], &[("counter", name)]].concat();
                 match counter.status {
                     Status::Gauge => self.add("port_level", &labels, value),
-                    Status::Ok | Status::Pegged => self.add("port_counter_total", &labels, value),
+                    Status::Ok | Status::Pegged => self.add("port_count_total", &labels, value),
                     Status::Stale | Status::Unavailable => {}
                 }
                 if counter.status == Status::Pegged {
-                    self.add("port_counter_pegged", &labels, 1);
+                    self.add("port_count_pegged", &labels, 1);
                 }
             }
         }
