@@ -14,6 +14,9 @@ use crate::{
     timeline::event::{self, Entries, Entry, Event, Feed, NoticeKind, Whose},
 };
 
+/// Draws conclusions from an entry.
+type Stage<'a> = &'a mut dyn FnMut(&Entry) -> Vec<Event>;
+
 #[derive(Default)]
 struct Followers {
     analyst: Analyst,
@@ -49,7 +52,7 @@ impl Conclusions {
         let Followers { analyst, outages, judge, heard } = self.0.entry(entry.client).or_default();
         bridge(&mut entry, heard);
         let (is_final, client) = (matches!(entry.event, Event::Finished), entry.client);
-        let mut stages: [&mut dyn FnMut(&Entry) -> Vec<Event>; 3] = [
+        let mut stages: [Stage<'_>; 3] = [
             &mut |entry| analyst.take(entry),
             &mut |entry| outages.take(entry).into_iter().filter(|_| client == 0).collect(),
             &mut |entry| judge.take(entry),

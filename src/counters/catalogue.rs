@@ -213,7 +213,7 @@ mod tests {
     fn every_row_reads_and_trouble_has_a_next_step() {
         for (name, rows) in &CATALOGUE.meanings {
             assert!(
-                rows.iter().all(|(_, row)| !row.text.is_empty() && !(row.is_trouble() && row.next_step.is_empty())),
+                rows.iter().all(|(_, row)| !(row.text.is_empty() || row.is_trouble() && row.next_step.is_empty())),
                 "{name}"
             );
         }
