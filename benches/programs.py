@@ -74,8 +74,10 @@ def client_output(server: Sequence[str], client: Sequence[str]) -> str:
         while not is_listening(port):
             if process.poll() is not None or time.monotonic() > deadline:
                 raise Failed(f"{server!r} did not listen:\n{finish(process, 1)}")
-            time.sleep(0.01)
-        return output([*client, "-p", port])
+            time.sleep(0.002)
+        text = output([*client, "-p", port])
+        finish(process)
+        return text
 
 
 def last_result(text: str) -> dict[str, Any]:
@@ -126,6 +128,12 @@ class Rig:
     def perftest(self, options: str, nic: str = "", wrapper: Sequence[str] = ()) -> list[float]:
         command = [*self.on_refnic(nic), *options.split(), "-d", "refnic0", "-F"]
         return perftest_rows(client_output(command, [*wrapper, *pinned(0), *command, "127.0.0.1"]))[-1]
+
+    def pair_seconds(self, line: str) -> float:
+        """From the server's start until both ends have left."""
+        command, began = [*self.on_refnic(), *line.split(), "-d", "refnic0", "-F"], time.monotonic()
+        perftest_rows(client_output(command, [*command, "127.0.0.1"]))
+        return time.monotonic() - began
 
     def bare_mpps(self, post_list: int = 1, loops: int = 1) -> float:
         command = [*self.on_refnic(), self.compiled("bare_loop.c", "-libverbs"), str(post_list)]

@@ -205,6 +205,22 @@ def pacing(rig: Rig, rounds: int) -> list[Figure]:
     ]
 
 
+def drop_in(rig: Rig, rounds: int) -> list[Figure]:
+    ours, rated = f"{rig.binary} ib_write_bw", "-s 2 -n 16000000"
+    figures: list[Figure] = []
+    for options in ["", "-a"]:
+        own, theirs = alternate(rounds, *(partial(rig.pair_seconds, f"{program} {options}") for program in (ours, "ib_write_bw")))
+        figures.append(at_most(0.2, f"Wall time of a pair of `{f'ib_write_bw {options}'.strip()}`", "s", own, "perftest", theirs))
+    own, bare, theirs = alternate(
+        rounds,
+        lambda: rig.perftest(f"{ours} -s 2 -D 1")[MPPS],
+        rig.bare_mpps,
+        lambda: rig.perftest(f"ib_write_bw {rated}")[MPPS],
+    )
+    name = "2-byte writes as `ib_write_bw`"
+    return [*figures, at_least(0.7, name, "Mpps", own, "bare loop", bare), Figure(name, "Mpps", own, "perftest", theirs)]
+
+
 def synthetic_tree(root: Path, devices: int) -> Path:
     """As many files to a device as a ConnectX-7 has."""
     for device in range(devices):
@@ -281,6 +297,7 @@ ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
     "threads": threads,
     "qps": qps,
     "pacing": pacing,
+    "drop-in": drop_in,
     "watch": watching,
     "recording": recording,
     "lab": lab,

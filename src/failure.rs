@@ -19,6 +19,9 @@ pub enum Cause {
     PeerLost,
     /// The data path broke during a run.
     Traffic,
+    /// The control connection could not be made.
+    NoContact,
+    NoDevice,
     /// A device, limit or file stood in the way before traffic began.
     #[serde(other)]
     Setup,

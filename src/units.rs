@@ -59,6 +59,11 @@ pub fn bit_rate(bits_per_second: f64) -> String {
     with_unit(bits_per_second, &["b/s", "kb/s", "Mb/s", "Gb/s", "Tb/s"])
 }
 
+/// One message a second, in perftest's Gb/s or MiB/s.
+pub fn bandwidth_unit(size: u32, in_gbits: bool) -> f64 {
+    f64::from(size) * if in_gbits { 8e-9 } else { 1.0 / f64::from(1 << 20) }
+}
+
 pub fn message_rate(per_second: f64) -> String {
     with_unit(per_second, &["pps", "kpps", "Mpps", "Gpps"])
 }

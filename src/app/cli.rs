@@ -9,7 +9,10 @@ use std::{
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use super::options::{Cores, TestOptions, core_list, period};
+use super::{
+    options::{Cores, TestOptions, core_list, period},
+    shaping::Shaping,
+};
 use crate::{
     peer::{DEFAULT_PORT, Permission},
     units,
@@ -19,6 +22,9 @@ use crate::{
 /// A terminal console for RDMA performance. Without a command, it opens the console at the setup form.
 #[derive(Parser)]
 #[command(name = "rdmascope", version, propagate_version = true, args_override_self = true, max_term_width = 120)]
+#[command(
+    after_help = "perftest's names are commands too, with its options and its output: `rdmascope ib_write_bw --help`."
+)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Option<Action>,
@@ -94,7 +100,12 @@ fn interval(text: &str) -> Result<Duration, String> {
 pub enum Action {
     /// Run one test, against HOST or with both ends in this process
     #[command(args_override_self = true)]
-    Run(Box<TestOptions>),
+    Run {
+        #[command(flatten)]
+        options: Box<TestOptions>,
+        #[command(flatten)]
+        shaping: Shaping,
+    },
     /// Stay up and serve any test that a client asks for
     #[command(args_override_self = true)]
     Serve(ServeOptions),
@@ -114,6 +125,8 @@ pub enum Action {
         a: PathBuf,
         b: PathBuf,
     },
+    /// Put perftest's names in a folder, as links to this program
+    Links { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -200,7 +213,7 @@ pub struct ServeOptions {
 }
 
 /// perftest mixes `-` and `_` in its long names, so either is taken.
-fn with_hyphens(argument: OsString) -> OsString {
+pub fn with_hyphens(argument: OsString) -> OsString {
     match argument.to_str().filter(|text| text.starts_with("--")) {
         Some(text) => {
             let (name, value) = text.split_at(text.find('=').unwrap_or(text.len()));

@@ -12,10 +12,10 @@ use crate::{
     counters::sampler::Sampler,
     engine::{
         loops::PeerKind,
-        plan::{Direction, Length, Plan},
+        plan::{Length, Plan, Side},
     },
     failure::{Failure, Result},
-    peer::{Halt, Limits, Run, Scope, Session, Stock},
+    peer::{Caller, Expectation, Halt, Limits, Run, Scope, Session, Stock, await_caller},
     timeline::{
         event::{Event, Feed, NoticeKind, Whose},
         measurement::Measurement,
@@ -132,6 +132,19 @@ impl Course {
     }
 }
 
+/// Nothing where a client of ours has come, led its own runs, and left.
+async fn meet(request: &Request, feed: &Feed) -> Result<Option<Session>> {
+    let Request { plan, placement, target, side, length, sweep, linger, .. } = request;
+    if *side == Side::Client {
+        return Session::open(target, plan, placement, feed).await.map(Some);
+    }
+    let plan = Plan { size: sweep.map_or(plan.size, |(_, last)| last), ..plan.clone() };
+    match await_caller(target, Expectation { plan, length: *length, sweeps: sweep.is_some() }, placement, feed).await? {
+        Caller::Perftest(session) => Ok(Some(*session)),
+        Caller::Ours(guest) => guest.host(feed.clone(), *linger).await.map(|()| None),
+    }
+}
+
 struct Conductor {
     request: Request,
     usual_length: Length,
@@ -175,9 +188,9 @@ impl Conductor {
 
     /// One connection, from its start to its end.
     async fn attempt(&mut self) -> Result<()> {
-        let Request { plan, placement, target, linger, .. } = self.request.clone();
-        let opened = self.course.unless_stopped(&plan, Session::open(&target, &plan, &placement, &self.feed)).await;
-        let Some(mut session) = opened.transpose()? else { return Ok(()) };
+        let Request { plan, placement, linger, .. } = self.request.clone();
+        let met = self.course.unless_stopped(&plan, meet(&self.request, &self.feed)).await;
+        let Some(mut session) = met.transpose()?.flatten() else { return Ok(()) };
         self.scope.turn_to(&session);
         let feed = self.feed.clone();
         self.sampler.get_or_insert_with(|| {
@@ -189,24 +202,23 @@ impl Conductor {
             probe.stop().await;
         }
         let linger = if played.is_ok() { linger } else { Duration::ZERO };
-        session
+        let parted = session
             .close(played.as_ref().err(), async {
                 self.course.unless_stopped(&plan, sleep(linger)).await.unwrap_or(())
             })
             .await;
         self.scope.let_go();
-        played
+        played.and(parted)
     }
 
     /// The plan of each segment that is known beforehand.
     fn programme(&self, session: &Session) -> Result<VecDeque<(Plan, Option<SweepPoint>)>> {
         let (request, limits) = (&self.request, session.limits());
         let mut plan = request.plan.clone();
-        let must_count = session.peer_kind() == PeerKind::Perftest && plan.keeps_perftest_busy();
         plan.length = request.length.unwrap_or(match request.sweep {
-            _ if must_count => Length::Messages(plan.test.default_count()),
-            Some(_) => Length::of(SWEEP_POINT),
-            None => self.usual_length,
+            _ if session.must_count(&plan) => Length::Messages(plan.test.default_count()),
+            Some(_) if self.usual_length.messages().is_none() => Length::of(SWEEP_POINT),
+            _ => self.usual_length,
         });
         if !request.size_is_given {
             plan.size = plan.size.min(limits.largest_message(&plan));
@@ -230,6 +242,10 @@ impl Conductor {
         else {
             return limits.check(&point(last)).map(|()| VecDeque::new());
         };
+        if session.peer_kind() == PeerKind::Perftest && plan.is_passive(session.side) {
+            // It tells us of its last size only.
+            return Ok([(point(last), None)].into());
+        }
         let count = plans.len();
         Ok(plans
             .into_iter()
@@ -239,12 +255,15 @@ impl Conductor {
     }
 
     fn refuse_what_perftest_cannot_follow(&self) -> Result<()> {
-        let Request { plan, sweep, probe, warm_up, .. } = &self.request;
+        let Request { plan, placement, side, sweep, probe, warm_up, .. } = &self.request;
+        // Under a perftest name, a passive side is expected to have few figures or none.
+        let hears_too_little = plan.is_passive(*side) && !placement.settles_for_less;
         Stock::refuse(&[
             (*probe, "--probe"),
             (sweep.is_some_and(|(axis, _)| axis != Axis::Size), "--sweep"),
-            (sweep.is_some() && plan.direction == Direction::In && !plan.has_arrivals(), "-a with --reversed"),
-            (*warm_up && plan.keeps_perftest_busy(), "--perform-warm-up"),
+            (hears_too_little && sweep.is_some(), "-a with --reversed"),
+            (hears_too_little && plan.test.is_latency(), "--reversed latency"),
+            (*warm_up && (plan.has_arrivals() || plan.test.is_ping_pong()), "--perform-warm-up"),
         ])
     }
 

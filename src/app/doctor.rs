@@ -103,7 +103,7 @@ async fn examine_path(request: &Request, feed: &Feed) -> Result<Finding> {
     tokio::time::sleep(WATCH).await;
     let verdict = try_path(&mut session, request).await;
     sampler.finish().await;
-    session.close(verdict.as_ref().err(), async {}).await;
+    let _ = session.close(verdict.as_ref().err(), async {}).await;
     verdict
 }
 

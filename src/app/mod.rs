@@ -8,11 +8,13 @@ mod doctor;
 mod hub;
 mod knob;
 mod options;
+mod perftest;
 mod probe;
 mod profile;
 mod request;
 mod review;
 mod settings;
+mod shaping;
 mod signals;
 mod watch;
 
@@ -32,16 +34,23 @@ use self::{
     conductor::Steer,
     console::{Opening, Replay},
     hub::Hub,
+    perftest::Program,
     settings::Settings,
+    shaping::Shaping,
     signals::Endings,
     watch::Watch,
 };
 use crate::{
-    engine::{placement::Placement, plan::Length, verbs},
+    engine::{placement::Placement, plan::Length, rules::exclude, verbs},
     failure::{Failure, Result},
     peer::{Server, ServerConfig, Token},
     recording::Destination,
-    report::{Format, Reporter, inventory, metrics::Metrics},
+    report::{
+        Format, Reporter,
+        classic::{Extras, Printer, Style},
+        inventory,
+        metrics::Metrics,
+    },
     timeline::{
         event::{Entries, Entry, Event, Feed, NoticeKind},
         intent::THRESHOLD_MISSED,
@@ -53,25 +62,30 @@ const UNATTENDED_LENGTH: Duration = Duration::from_secs(5);
 
 /// Runs the program with this process's arguments.
 pub fn main() -> ExitCode {
-    let (cli, matches) = cli::parse();
     // Each TCP lane takes descriptors, and each region locks memory.
     for resource in [Resource::Nofile, Resource::Memlock] {
         let most = getrlimit(resource).maximum;
         let _ = setrlimit(resource, Rlimit { current: most, maximum: most });
     }
-    // Output stays on this thread and all else goes to the worker, so a blocked terminal stops no test.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build();
-    let ended = runtime.map_err(system_failure).and_then(|runtime| {
-        let ended = runtime.block_on(dispatch(&cli, &matches));
-        runtime.shutdown_background();
-        ended
-    });
-    ExitCode::from(ended.unwrap_or_else(|failure| {
+    if let Some((program, arguments)) = Program::called(&std::env::args_os().collect::<Vec<_>>()) {
+        return program.main(arguments).into();
+    }
+    let (cli, matches) = cli::parse();
+    ExitCode::from(block_on(dispatch(&cli, &matches)).unwrap_or_else(|failure| {
         let _ =
             Reporter::new(cli.output.format(), Duration::MAX).failure(&failure, &mut io::stdout(), &mut io::stderr());
         failure.exit_code()
     }))
+}
+
+/// Output stays on this thread and all else goes to the worker, so a blocked terminal stops no test.
+fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build();
+    let runtime = runtime.map_err(system_failure)?;
+    let ended = runtime.block_on(work);
+    runtime.shutdown_background();
+    ended
 }
 
 fn system_failure(error: io::Error) -> Failure {
@@ -100,7 +114,7 @@ impl Cli {
     /// Refuses a global option that this command would have to ignore.
     fn check(&self) -> Result<()> {
         let Keeping { record, rotate_size, rotate_age, overwrite, metrics } = &self.keeping;
-        let is_test = matches!(self.command, None | Some(Action::Run(_)));
+        let is_test = matches!(self.command, None | Some(Action::Run { .. }));
         let is_live = is_test || matches!(self.command, Some(Action::Watch(_)));
         let rules = [
             (self.profile.is_some() && !is_test, "--profile", "`run`, or `rdmascope` alone"),
@@ -168,7 +182,7 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
             if output.wants_console() && options.count.is_none() {
                 console::show(Opening::Watching(wheel), output, (hub, entries)).await
             } else {
-                print(output.reporter(None), (hub, entries), Some(wheel)).await
+                print(output.reporter(None), None, (hub, entries), Some(wheel)).await
             }
         }
         Some(Action::Serve(options)) => {
@@ -177,25 +191,37 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
             if output.wants_console() {
                 console::show(Opening::Serving, output, (hub, entries)).await
             } else {
-                print(output.reporter(None), (hub, entries), None).await
+                print(output.reporter(None), None, (hub, entries), None).await
             }
         }
-        Some(Action::Run(_)) => {
+        Some(Action::Run { shaping, .. }) => {
             let settings =
                 matches.subcommand().map(|(_, matches)| Settings::typed_in(matches)).unwrap_or_default().over(profile);
-            let request = settings.request(&output.sysfs_root)?;
+            let mut request = settings.request(&output.sysfs_root)?;
+            let on_stdout = [&shaping.of_latency()[..], &[(shaping.output.is_some(), "--output")]].concat();
+            exclude((output.json, "--json"), &on_stdout, "it shapes plain text")?;
+            let style =
+                Style { is_appendix: true, ..shaping.style(&mut request, output.interval.unwrap_or(USUAL_INTERVAL))? };
+            let appendix = (*shaping != Shaping::default()).then(|| (Printer::new(style), shaping));
             let (hub, entries) = cli.hub()?;
-            if output.wants_console() {
+            if output.wants_console() && appendix.is_none() {
                 return console::show(Opening::Run(settings), output, (hub, entries)).await;
             }
             let (reporter, feed) = (output.reporter(request.report_period), hub.feed.clone());
-            print(reporter, (hub, entries), Some(conductor::start(request, Length::of(UNATTENDED_LENGTH), feed))).await
+            print(
+                reporter,
+                appendix,
+                (hub, entries),
+                Some(conductor::start(request, Length::of(UNATTENDED_LENGTH), feed)),
+            )
+            .await
         }
         Some(Action::Replay { file }) if output.wants_console() => {
             console::show(Opening::Replay(Box::new(Replay::open(file)?)), output, cli.hub()?).await
         }
         Some(Action::Replay { file }) => review::print(file, output),
         Some(Action::Report(options)) => review::report(options, output, cli.keeping.overwrite),
+        Some(Action::Links { folder }) => write_out(&perftest::links::make(folder)?),
         Some(Action::Compare { a, b }) => review::compare([a, b], output),
     }
 }
@@ -218,7 +244,7 @@ fn serve(options: &ServeOptions, output: &Output, feed: Feed) -> Result<tokio::t
     let server = Server::bind(
         options.bind,
         options.port,
-        ServerConfig { placement, permissions: options.permit.clone(), token },
+        ServerConfig { placement, permissions: options.permit.clone(), token, ..ServerConfig::default() },
     )?;
     let port = server.address().map_err(system_failure)?.port();
     let place = options.bind.map_or("every address".to_owned(), |address| address.to_string());
@@ -254,12 +280,27 @@ fn exit_code(so_far: u8, entry: &Entry) -> u8 {
 /// Prints events until the run has finished or, for a server, until a signal.
 async fn print(
     mut reporter: Reporter,
+    mut appendix: Option<(Printer, &Shaping)>,
     (hub, mut entries): (Hub, Entries),
     wheel: Option<conductor::Wheel>,
 ) -> Result<u8> {
     let (mut endings, mut code, mut written) = (Endings::listen().map_err(system_failure)?, 0, Ok(()));
     let stop = || wheel.as_ref().is_some_and(|wheel| wheel.send(Steer::Stop).is_ok());
-    let mut report = |entry: &Entry| reporter.report(entry, &mut io::stdout().lock(), &mut io::stderr());
+    let mut trouble = None;
+    let mut report = |entry: &Entry| {
+        let Some((printer, shaping)) = &mut appendix else {
+            return reporter.report(entry, &mut io::stdout().lock(), &mut io::stderr());
+        };
+        match shaping.output {
+            Some(_) => reporter.report(entry, &mut io::sink(), &mut io::stderr())?,
+            None => reporter.report(entry, &mut io::stdout().lock(), &mut io::stderr())?,
+        }
+        match shaping.deliver(&printer.say(entry, Extras::default)) {
+            Ok(false) => return Err(io::ErrorKind::BrokenPipe.into()),
+            delivered => trouble = trouble.take().or(delivered.err()),
+        }
+        Ok(())
+    };
     loop {
         tokio::select! {
             Some(entry) = entries.next() => {
@@ -274,6 +315,6 @@ async fn print(
     hub.close().await;
     finish_writing(
         written.and_then(|()| std::iter::from_fn(|| entries.try_next()).try_for_each(|entry| report(&entry))),
-    )
-    .map(|_| code)
+    )?;
+    trouble.map_or(Ok(code), Err)
 }

@@ -72,7 +72,7 @@ impl Probe {
             {
                 outer.notice(NoticeKind::Note, format!("The probe stopped: {}", failure.message));
             }
-            session.close(None, async {}).await;
+            let _ = session.close(None, async {}).await;
         });
         Ok(Self { idle: idle.latency, loaded, halt, tasks })
     }

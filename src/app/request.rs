@@ -7,11 +7,11 @@ use crate::{
     engine::{
         payload,
         placement::{MappedFile, Placement},
-        plan::{self, Carrier, Connection, Direction, Length, Plan, Rate, Test, Verb},
+        plan::{self, Carrier, Connection, Direction, Length, Plan, Rate, Side, Test, Verb},
         rules::{exclude, require},
     },
     failure::{Failure, Result},
-    peer::{DEFAULT_PORT, Target, Token},
+    peer::{DEFAULT_PORT, Manner, Target, Token},
     text::Text,
     timeline::{
         intent::{Intent, Thresholds},
@@ -28,6 +28,8 @@ pub struct Request {
     pub plan: Plan,
     pub placement: Placement,
     pub target: Target,
+    /// A server waits for one client, as perftest does.
+    pub side: Side,
     /// Nothing leaves it to the kind of output and of server.
     pub length: Option<Length>,
     /// A size that was not given may shrink to what the transport can carry.
@@ -58,7 +60,7 @@ pub fn read_typed_file(path: &Path) -> std::result::Result<String, String> {
     }
 }
 
-fn read_payload(path: &Path) -> Result<Arc<[u8]>> {
+pub fn read_payload(path: &Path) -> Result<Arc<[u8]>> {
     read_typed_file(path).and_then(|text| payload::parse(&text)).map(Arc::from).map_err(|why| {
         let hint = "Save it as UTF-8 text, with words like 0xaaaaaaaa, 0xbbbbbbbb.";
         Failure::usage(format!("cannot use the payload in {}: {why}", path.display()), hint)
@@ -123,7 +125,7 @@ impl TestOptions {
             "each engine needs a core",
         )?;
         let payload = (self.payload_file_path.is_some(), "--payload-file-path");
-        let fetches_from_afar = verb == Verb::Read && !plan.initiates(plan::Side::Server) && self.host.is_some();
+        let fetches_from_afar = verb == Verb::Read && !plan.initiates(Side::Server) && self.host.is_some();
         let own_bytes = [
             (self.verify, "--verify"),
             test(verb == Verb::Atomic || (plan.test.is_ping_pong() && !plan.has_arrivals())),
@@ -286,6 +288,7 @@ impl TestOptions {
             mapped_file: self.mmap.clone().map(|path| MappedFile { path, offset: self.mmap_offset.unwrap_or(0) }),
             payload: self.payload_file_path.as_deref().map(read_payload).transpose()?,
             sysfs: sysfs.to_owned(),
+            ..Placement::default()
         };
         let target = Target {
             host: self.host.as_deref().map(Text::from),
@@ -296,14 +299,22 @@ impl TestOptions {
             both_ports: self.dualport,
             peer_devices: verbs_devices(&self.peer_device),
             token: self.token_file.as_deref().map(Token::read).transpose()?,
-            may_use_rdma_cm: self.rdma_cm || self.comm_rdma_cm,
-            reports_gbits: self.report_gbits,
+            manner: Manner {
+                may_use_rdma_cm: self.rdma_cm || self.comm_rdma_cm,
+                reports_gbits: self.report_gbits,
+                reports_per_port: self.report_per_port,
+                sweeps: self.sweep(&plan).is_some(),
+                period: self.duration.filter(|_| self.run_infinitely),
+                forbids_reordering: false,
+            },
+            is_connectionless: false,
         };
         Ok(Request {
             sweep: self.sweep(&plan),
             plan,
             placement,
             target,
+            side: Side::Client,
             length: self.length(),
             size_is_given: self.size.is_some(),
             warm_up: self.perform_warm_up,

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path, sync::LazyLock};
 
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, error::ErrorKind, parser::ValueSource};
 
-use super::{options::TestOptions, request::Request};
+use super::{options::TestOptions, perftest::Program, request::Request};
 use crate::{
     engine::plan::{Plan, Rate},
     failure::{Failure, Result},
@@ -42,8 +42,15 @@ pub fn fields() -> impl Iterator<Item = Field> {
     COMMAND.get_arguments().map(Field)
 }
 
+/// perftest joins the words of a long name with `_`, except in these.
+pub fn perftest_spelling(name: &str) -> String {
+    let hyphenated = "ib-dev ib-port gid-index tx-depth rx-depth cq-mod qp-timeout CPU-freq use-srq force-link mmap-offset \
+        ipv6-addr report-both report-per-port report-histogram report-unsorted report-cycles report-counters use-null-mr sysfs-root";
+    if hyphenated.split(' ').any(|known| known == name) { name.to_owned() } else { name.replace('-', "_") }
+}
+
 /// The gist of one of clap's messages.
-fn reason(error: &clap::Error) -> String {
+pub fn reason(error: &clap::Error) -> String {
     match std::error::Error::source(error) {
         Some(source) => source.to_string(),
         None => error.to_string().lines().next().unwrap_or("").trim_start_matches("error: ").to_owned(),
@@ -59,6 +66,19 @@ impl Field {
     pub fn answers_to(self, key: &str) -> bool {
         let key = key.replace('_', "-");
         self.0.get_all_aliases().into_iter().flatten().chain([self.name()]).any(|name| name.eq_ignore_ascii_case(&key))
+    }
+
+    /// Its short flag, or else its long one in this spelling.
+    pub fn flag(self, spell: impl Fn(&str) -> String) -> String {
+        self.short().map_or_else(|| format!("--{}", spell(self.name())), |short| format!("-{short}"))
+    }
+
+    pub fn is_perftests_too(self) -> bool {
+        !self.0.is_positional() && !OURS_ALONE.contains(&self.name())
+    }
+
+    pub fn value_name(self) -> Option<String> {
+        self.0.get_value_names()?.first().filter(|_| !self.is_switch()).map(ToString::to_string)
     }
 
     pub fn short(self) -> Option<char> {
@@ -115,6 +135,10 @@ impl Settings {
 
     pub fn get(&self, name: &str) -> &str {
         self.0.get(name).map_or("", String::as_str)
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     /// An empty value takes the option away.
@@ -188,16 +212,15 @@ impl Settings {
         Ok(request)
     }
 
-    fn flags(&self, spell: impl Fn(&'static str) -> String) -> impl Iterator<Item = String> {
+    fn flags(&self, spell: impl Fn(&str) -> String) -> impl Iterator<Item = String> {
         self.given().filter(|(field, _)| !field.0.is_positional()).flat_map(move |(field, value)| {
-            let flag = field.short().map_or_else(|| format!("--{}", spell(field.name())), |short| format!("-{short}"));
-            [Some(flag), (!field.is_switch()).then(|| value.to_owned())].into_iter().flatten()
+            [Some(field.flag(&spell)), (!field.is_switch()).then(|| value.to_owned())].into_iter().flatten()
         })
     }
 
     pub fn command_line(&self) -> String {
         let words = ["rdmascope", "run", self.get("test"), self.get("host")].map(String::from);
-        shell_line(words.into_iter().chain(self.flags(String::from)))
+        shell_line(words.into_iter().chain(self.flags(str::to_owned)))
     }
 
     /// The client's command, or the option that stands in its way. The server's is the same without the host.
@@ -238,11 +261,9 @@ impl Settings {
         if plan.rate.is_some() {
             plain.set("burst-size", &plan.burst.unwrap_or(plan.post_list).to_string());
         }
-        let keeps_hyphens = ["use-srq", "force-link", "mmap-offset", "ipv6-addr", "report-both", "report-per-port"];
-        let flags =
-            plain.flags(|name| if keeps_hyphens.contains(&name) { name.to_owned() } else { name.replace('-', "_") });
+        let flags = plain.flags(perftest_spelling);
         let limiter = plan.rate.map(|_| "--rate_limit_type=SW".to_owned());
-        let program = format!("ib_{}", plan.test.to_string().replace('-', "_"));
+        let program = Program::Test(plan.test).name();
         let host = request.target.host.as_deref().unwrap_or("localhost").to_owned();
         Ok(shell_line([program].into_iter().chain(flags).chain(limiter).chain([host])))
     }

@@ -74,6 +74,14 @@ fn classes(before: &[u64], now: &[u64]) -> Option<Classes> {
     Some(Classes { user: user + nice, system, irq, softirq, iowait, steal })
 }
 
+/// The whole host's busy and total time so far, in ticks.
+pub fn host_ticks() -> (u64, u64) {
+    let cores = ticks(&fs::read_to_string("/proc/stat").unwrap_or_default());
+    let total: u64 = cores.values().flatten().sum();
+    let idle: u64 = cores.values().flat_map(|classes| classes.iter().skip(3).take(2)).sum();
+    (total - idle, total)
+}
+
 fn interrupts(table: &str) -> HashMap<usize, u64> {
     let mut lines = table.lines();
     let cores: Vec<usize> = lines

@@ -25,6 +25,10 @@ impl CycleClock {
     }
 }
 
+pub fn ticks_per_nano() -> f64 {
+    (1u64 << 32) as f64 / CycleClock::new().scale as f64
+}
+
 impl Clock for CycleClock {
     #[inline(always)]
     fn now(&self) -> u64 {

@@ -71,7 +71,7 @@ fn claim(core: usize) -> Option<UnixDatagram> {
     UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("rdmascope/core/{core}")).ok()?).ok()
 }
 
-fn mask_of(cores: impl IntoIterator<Item = usize>) -> CpuSet {
+pub fn mask_of(cores: impl IntoIterator<Item = usize>) -> CpuSet {
     let mut mask = CpuSet::new();
     cores.into_iter().for_each(|core| mask.set(core));
     mask

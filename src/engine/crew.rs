@@ -20,6 +20,7 @@ use super::{
     plan::{Carrier, Plan, Side},
     ring::{self, Command, Sample, WatcherEnd},
     tcp::sockets_per_lane,
+    verbs::Port,
     worker::{Assignment, EngineFacts, Greeting, Order, Reply, Worker},
 };
 use crate::failure::{Cause, Failure, Result};
@@ -50,6 +51,8 @@ pub struct Crew {
     plan: Plan,
     aligner: Aligner,
     has_told_sent: bool,
+    /// Watched during a run, until one is removed.
+    ports: Vec<Port>,
     pub keys: Vec<Keys>,
     pub facts: Vec<EngineFacts>,
 }
@@ -86,6 +89,7 @@ impl Crew {
             plan: plan.clone(),
             aligner,
             has_told_sent: false,
+            ports: site.ports.clone(),
             keys: Vec::new(),
             facts: Vec::new(),
         };
@@ -197,6 +201,11 @@ impl Crew {
             (0..self.engines.len()).for_each(|index| self.empty_ring(index));
             if let Some(sample) = self.aligner.pop() {
                 return Progress::Sample(sample);
+            }
+            if let Some(failure) = self.ports.iter().find_map(Port::removal) {
+                self.ports.clear();
+                self.command(Command::Abort);
+                return Progress::Failed(failure);
             }
             if !self.has_told_sent
                 && let Some(sent) = self.engines.iter().map(|engine| engine.sent).collect()

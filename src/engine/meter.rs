@@ -39,6 +39,9 @@ pub struct Tally {
     pub nanos: u64,
     /// Messages of the whole run, margins included.
     pub whole: u64,
+    /// Messages a second in the best sample; zero in a shorter run. Nothing where a stock peer did not measure it.
+    #[serde(default)]
+    pub peak: Option<f64>,
 }
 
 /// One engine's final word on a run.
@@ -55,6 +58,9 @@ pub struct Outcome {
     pub atomic_sum: Option<u64>,
     /// Covers the time since the last sample on the ring.
     pub last_sample: Sample,
+    /// The first latencies in their order, where they were asked for.
+    #[serde(skip)]
+    pub samples: Vec<u64>,
 }
 
 pub struct Meter<C: Clock> {
@@ -82,11 +88,14 @@ pub struct Meter<C: Clock> {
     waiting_since: u64,
     interval: Recorder,
     whole: Recorder,
+    samples: Vec<u64>,
+    /// The time and the totals of the previous sample, if it was inside the margins.
+    previous_sample: Option<(u64, Totals)>,
 }
 
 impl<C: Clock> Meter<C> {
     pub fn new(clock: C, ring: EngineEnd, schedule: Schedule, lanes: usize) -> Self {
-        let tally = Tally { lanes: vec![0; lanes], ..Tally::default() };
+        let tally = Tally { lanes: vec![0; lanes], peak: Some(0.0), ..Tally::default() };
         Self {
             clock,
             ring,
@@ -111,7 +120,15 @@ impl<C: Clock> Meter<C> {
             waiting_since: 0,
             interval: Recorder::coarse(),
             whole: Recorder::fine(),
+            samples: Vec::new(),
+            previous_sample: None,
         }
+    }
+
+    pub fn keep_samples(&mut self, most: usize) {
+        // Written once, so that the timed loop takes no page fault.
+        self.samples = vec![1; most];
+        self.samples.clear();
     }
 
     /// Starts the run's clock. Everything is allocated before this.
@@ -119,6 +136,7 @@ impl<C: Clock> Meter<C> {
         let now = self.clock.now();
         (self.start, self.window.0, self.waiting_since, self.last_completion) = (now, now, now, now);
         self.next_sample = now + SAMPLE_NANOS;
+        self.previous_sample = self.counting.then_some((now, self.totals));
         now
     }
 
@@ -165,6 +183,20 @@ impl<C: Clock> Meter<C> {
         if self.counting {
             self.whole.record(nanos, samples);
         }
+    }
+
+    #[inline(always)]
+    pub fn keep(&mut self, nanos: u64) {
+        if self.samples.len() < self.samples.capacity() && self.counting {
+            self.samples.push(nanos);
+        }
+    }
+
+    /// One sample of a latency test.
+    #[inline(always)]
+    pub fn record_one(&mut self, nanos: u64) {
+        self.record(nanos, 1);
+        self.keep(nanos);
     }
 
     #[inline(always)]
@@ -231,6 +263,7 @@ impl<C: Clock> Meter<C> {
         self.follow_schedule(now);
         if now >= self.next_sample {
             self.ring.publish(now - self.start, self.totals, &mut self.interval);
+            self.note_peaks(now);
             while self.next_sample <= now {
                 self.next_sample += SAMPLE_NANOS;
             }
@@ -241,6 +274,18 @@ impl<C: Clock> Meter<C> {
         }
         let silence = now.saturating_sub(self.waiting_since.max(self.last_completion).max(self.last_arrival));
         if silence > self.schedule.patience_ns { Err(self.no_response(silence)) } else { Ok(()) }
+    }
+
+    fn note_peaks(&mut self, now: u64) {
+        let previous = std::mem::replace(&mut self.previous_sample, self.counting.then_some((now, self.totals)));
+        let Some((since, before)) = previous.filter(|(since, _)| self.counting && now - since >= SAMPLE_NANOS * 3 / 4)
+        else {
+            return;
+        };
+        let rises = [self.totals.sent - before.sent, self.totals.received - before.received];
+        for (tally, messages) in [&mut self.sent, &mut self.received].into_iter().zip(rises) {
+            tally.peak = tally.peak.map(|peak| peak.max(messages as f64 * 1e9 / (now - since) as f64));
+        }
     }
 
     fn follow_schedule(&mut self, now: u64) {
@@ -315,6 +360,7 @@ impl<C: Clock> Meter<C> {
             sent: self.sent,
             received: self.received,
             unanswered: self.unanswered,
+            samples: self.samples,
             ..Outcome::default()
         }
     }

@@ -26,6 +26,8 @@ use std::{io, os::fd::AsFd, time::Duration};
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
+pub use self::{clock::ticks_per_nano, transport::POLL_BATCH};
+
 /// Returns whether the descriptor became readable in time. A signal counts as time running out.
 fn wait_readable(descriptor: impl AsFd, limit: Duration) -> io::Result<bool> {
     let limit = Timespec::try_from(limit).map_err(io::Error::other)?;

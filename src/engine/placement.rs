@@ -1,6 +1,6 @@
 //! Where a test runs on this host. None of this is ever sent to the peer.
 
-use std::{path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,15 @@ pub struct MappedFile {
     pub offset: u64,
 }
 
+/// The NUMA node that an engine and its buffers prefer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Home {
+    #[default]
+    NearDevice,
+    Node(u32),
+    Anywhere,
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Placement {
     /// Empty leaves the choice to the route to the peer.
@@ -36,5 +45,14 @@ pub struct Placement {
     pub completion_vector: u32,
     pub mapped_file: Option<MappedFile>,
     pub payload: Option<Arc<[u8]>>,
+    pub home: Home,
+    /// The most completions that one poll takes, where that is below the usual.
+    pub poll_batch: Option<usize>,
+    /// How many latency samples are kept one by one, beside the histogram.
+    pub kept_samples: usize,
+    /// Listen for rdma_cm here, as perftest does, and not on a free port of the device's address.
+    pub rdma_cm_listener: Option<SocketAddr>,
+    /// `-m`, `-I` and `-o` drop to what the device allows, as perftest's callers expect, and are not refused.
+    pub settles_for_less: bool,
     pub sysfs: PathBuf,
 }

@@ -121,6 +121,12 @@ pub enum Connection {
     Ud,
 }
 
+impl fmt::Display for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 #[value(rename_all = "SCREAMING_SNAKE_CASE")]
 #[serde(rename_all = "kebab-case")]
@@ -339,13 +345,23 @@ impl Plan {
         self.test.verb() == Verb::Send || self.with_immediate()
     }
 
+    /// The ping-pong of plain writes trusts the last byte to land last.
+    pub fn relaxes_ordering(&self) -> bool {
+        self.relaxed_ordering && (self.has_arrivals() || !self.test.is_ping_pong())
+    }
+
     pub fn is_reliable(&self) -> bool {
         self.connection == Connection::Rc
     }
 
+    /// This side only lends its memory, and sees nothing of the traffic.
+    pub fn is_passive(&self, side: Side) -> bool {
+        !self.has_arrivals() && !self.posts(side)
+    }
+
     /// Whether this side keeps a core busy.
     pub fn works(&self, side: Side) -> bool {
-        self.posts(side) || self.has_arrivals() || self.transport == Carrier::Tcp
+        !self.is_passive(side) || self.transport == Carrier::Tcp
     }
 
     /// Whether its engines wait by polling rather than by sleeping.
@@ -394,11 +410,9 @@ impl Plan {
 
     /// The test's shape in a few words: `RC 64 KiB ×4 QP`.
     pub fn shape(&self) -> String {
-        let (kind, lane) = match (self.transport, self.connection) {
-            (Carrier::Tcp, _) => ("TCP", "conn"),
-            (_, Connection::Rc) => ("RC", "QP"),
-            (_, Connection::Uc) => ("UC", "QP"),
-            (_, Connection::Ud) => ("UD", "QP"),
+        let (kind, lane) = match self.transport {
+            Carrier::Tcp => ("TCP".to_owned(), "conn"),
+            Carrier::Verbs => (self.connection.to_string(), "QP"),
         };
         let usual_depth = Self::new(self.test).tx_depth;
         let words = [

@@ -19,7 +19,7 @@ use super::{
     memory::{Backing, Memory},
     meter::{Meter, Outcome},
     payload,
-    placement::{MappedFile, Placement},
+    placement::{Home, MappedFile, Placement},
     plan::{Plan, Side, Verb},
     ring::EngineEnd,
     tcp::Tcp,
@@ -78,6 +78,7 @@ pub enum Greeting {
     Await,
     /// perftest's UD server learns its client's address from one message on each QP.
     IntroduceQps,
+    AwaitIntroductions,
 }
 
 pub enum Order {
@@ -120,15 +121,25 @@ impl Worker {
         let _ = self.replies.send(reply);
     }
 
+    /// The cores and the node that this engine prefers.
+    fn home(&self) -> (Vec<usize>, Option<u32>) {
+        let Placement { home, sysfs, .. } = &self.job.placement;
+        match (home, &self.job.port) {
+            (Home::Node(node), _) => {
+                (cores::read_list(&sysfs.join(format!("devices/system/node/node{node}/cpulist"))), Some(*node))
+            }
+            (Home::NearDevice, Some(port)) => {
+                let adapter = sysfs.join("class/infiniband").join(&*port.endpoint.device).join("device");
+                let node = fs::read_to_string(adapter.join("numa_node")).ok().and_then(|node| node.trim().parse().ok());
+                (cores::read_list(&adapter.join("local_cpulist")), node)
+            }
+            _ => (Vec::new(), None),
+        }
+    }
+
     fn open_and_serve(&self) -> Result<()> {
         let job = &self.job;
-        let adapter = job
-            .port
-            .as_ref()
-            .map(|port| job.placement.sysfs.join("class/infiniband").join(&*port.endpoint.device).join("device"));
-        let near = adapter.as_ref().map(|adapter| cores::read_list(&adapter.join("local_cpulist"))).unwrap_or_default();
-        let numa_node =
-            adapter.and_then(|adapter| fs::read_to_string(adapter.join("numa_node")).ok()?.trim().parse().ok());
+        let (near, numa_node) = self.home();
         let lease = job.plan.works(job.side).then(|| cores::pin(job.core, &near, &job.placement.sysfs)).transpose()?;
         let memory = Arc::new(self.allocate(numa_node)?);
         let mut facts = EngineFacts {
@@ -152,7 +163,8 @@ impl Worker {
         self.reply(Reply::Done(None));
         let Ok(Order::Aim(peer, _)) = self.orders.recv() else { return Ok(()) };
         self.serve(link.aim(job, &peer, &resolved)?, |channel: &mut Channel, greeting| match greeting {
-            Greeting::Await => channel.receive_word(GREETING_PATIENCE),
+            Greeting::Await => channel.receive_words(1, GREETING_PATIENCE),
+            Greeting::AwaitIntroductions => channel.receive_words(qpns.len(), GREETING_PATIENCE),
             Greeting::Send(word) => (0..GREETINGS).try_for_each(|_| channel.send_word(0, word, 0)).map(|()| None),
             Greeting::IntroduceQps => {
                 let padding = job.plan.size.min(4);
@@ -218,6 +230,7 @@ impl Worker {
     fn run(&self, transport: &mut impl Transport, turn: &mut Turn, run: Run, ring: EngineEnd) {
         let Assignment { plan, side, layout, .. } = &self.job;
         let mut meter = Meter::new(CycleClock::new(), ring, run.schedule(plan), layout.lanes);
+        meter.keep_samples(self.job.placement.kept_samples);
         let cpu_before = thread_cpu_nanos();
         let ran = Loops::new(transport, &mut meter, plan, *layout, *side, run)
             .run(turn, |messages| self.reply(Reply::Sent(messages)));

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     engine::{
         crew::Crew,
+        keys::Keys,
         plan::{Length, Plan},
         worker::Greeting,
     },
@@ -33,8 +34,8 @@ impl Client {
         Ok((end, notes))
     }
 
-    /// Connects the crew to engines that the server makes for this plan, and returns its end.
-    pub async fn prepare(&mut self, plan: &Plan, mtu: u32, here: &End, crew: &mut Crew) -> Result<End> {
+    /// Connects the crew to engines that the server makes for this plan, and returns its end and its keys.
+    pub async fn prepare(&mut self, plan: &Plan, mtu: u32, here: &End, crew: &mut Crew) -> Result<(End, Vec<Keys>)> {
         self.control.send(Message::Prepare {
             plan: Box::new(plan.clone()),
             mtu,
@@ -52,7 +53,7 @@ impl Client {
             self.control.send(Message::Echo { words });
         }
         let Message::Ready = self.control.receive().await? else { return Err(Control::out_of_turn()) };
-        Ok(end)
+        Ok((end, keys))
     }
 
     pub async fn run(&mut self, crew: &mut Crew, run: Run, length: Length) -> Result<(Measurement, Option<Failure>)> {

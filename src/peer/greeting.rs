@@ -2,7 +2,7 @@
 
 pub type Greeting = [u8; 16];
 
-/// Announces a release that stock servers accept, and with which they skip their parameter negotiation.
+/// Announces a release that stock peers accept, and with which all but 6.28 skip their parameter negotiation.
 pub const CONTROL: Greeting = *b"6.20\0rdmascope\0\0";
 /// Opens a data connection of the TCP transport, on the same port.
 pub const DATA: Greeting = *b"0.00\0rdmascope\0d";

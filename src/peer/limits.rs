@@ -14,15 +14,22 @@ pub struct Limits {
     pub mtu: u32,
     largest_message: u32,
     is_routed: bool,
+    is_lenient: bool,
 }
 
 impl Limits {
-    /// `agreed_mtu` is all that a stock server tells of its port.
-    pub fn of<'a>(ports: impl Iterator<Item = &'a Endpoint> + Clone, agreed_mtu: Option<u32>) -> Self {
+    /// `agreed_mtu` is all that a stock peer tells of its port. `is_lenient` takes -m as a ceiling, and the fields of
+    /// the routing header as wishes for where there is one.
+    pub fn of<'a>(
+        ports: impl Iterator<Item = &'a Endpoint> + Clone,
+        agreed_mtu: Option<u32>,
+        is_lenient: bool,
+    ) -> Self {
         Self {
             mtu: ports.clone().filter_map(|port| port.mtu).chain(agreed_mtu).min().unwrap_or(4096).clamp(256, 4096),
             largest_message: ports.clone().filter_map(|port| port.largest_message).min().unwrap_or(u32::MAX),
             is_routed: ports.into_iter().any(|port| port.gid.is_some()),
+            is_lenient,
         }
     }
 
@@ -35,7 +42,7 @@ impl Limits {
 
     pub fn check(&self, plan: &Plan) -> Result<()> {
         plan.check()?;
-        if let Some(asked) = plan.mtu.filter(|asked| *asked > self.mtu) {
+        if let Some(asked) = plan.mtu.filter(|asked| *asked > self.mtu && !self.is_lenient) {
             let hint = "Leave out -m; on RoCE, 4096 needs an interface MTU of 4200 at both ends.";
             return Err(Failure::setup(format!("-m {asked} is above the active MTU, {}", self.mtu), hint));
         }
@@ -53,6 +60,9 @@ impl Limits {
             (path.flow_label > 0, "--flow-label"),
             (path.hop_limit != usual.hop_limit, "-L"),
         ];
-        require((self.is_routed || plan.transport == Carrier::Tcp, "-x (a routing header)"), &in_header)
+        require(
+            (self.is_routed || self.is_lenient || plan.transport == Carrier::Tcp, "-x (a routing header)"),
+            &in_header,
+        )
     }
 }

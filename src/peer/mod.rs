@@ -1,5 +1,6 @@
-//! The control connection: our own protocol and its server, and perftest's script for a stock server.
+//! The control connection: our own protocol and its server, and perftest's script for a stock peer.
 
+mod agreement;
 mod budget;
 mod client;
 mod control;
@@ -7,6 +8,7 @@ mod data;
 mod greeting;
 mod limits;
 mod perftest;
+mod reception;
 mod scope;
 mod server;
 mod session;
@@ -16,9 +18,11 @@ mod visit;
 mod wire;
 
 pub use self::{
+    agreement::Expectation,
     budget::Permission,
     limits::Limits,
-    perftest::Stock,
+    perftest::{Manner, Stock},
+    reception::{Caller, await_caller},
     scope::Scope,
     server::{Server, ServerConfig},
     session::{Session, Target},

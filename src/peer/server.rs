@@ -19,17 +19,22 @@ use tokio::{
 };
 
 use super::{
+    agreement::Expectation,
     budget::{Budget, MOST_CLIENTS, Permission},
     control::Control,
     data::Switchboard,
     greeting::{self, Greeting},
+    peer_lost,
     token::{Token, introduce},
     visit::Visit,
     wire::Message,
 };
 use crate::{
-    engine::{placement::Placement, plan::Side},
-    failure::{Failure, Result},
+    engine::{
+        placement::Placement,
+        plan::{Carrier, Side},
+    },
+    failure::{Cause, Failure, Result},
     timeline::event::{Event, Feed, NoticeKind},
 };
 
@@ -41,6 +46,10 @@ pub struct ServerConfig {
     pub placement: Placement,
     pub permissions: Vec<Permission>,
     pub token: Option<Token>,
+    /// A one-shot server's own options.
+    pub expected: Option<Expectation>,
+    /// The family of its GID, where the client leaves that open.
+    pub ipv6: Option<bool>,
 }
 
 pub struct Server {
@@ -73,11 +82,13 @@ impl Server {
             if TcpSocket::new_v6().is_ok() { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() };
         let listener =
             listen(SocketAddr::new(address.unwrap_or(everywhere), port)).map_err(|error| match error.kind() {
-                io::ErrorKind::AddrInUse => Failure::setup(
+                io::ErrorKind::AddrInUse => Failure::new(
+                    Cause::NoContact,
                     format!("port {port} is already in use"),
                     format!("`ss -ltnp sport = :{port}` shows by whom. Choose another with -p, at both ends."),
                 ),
-                _ => Failure::setup(
+                _ => Failure::new(
+                    Cause::NoContact,
                     format!("cannot listen on port {port}: {error}"),
                     "Choose a port above 1023 with -p.",
                 ),
@@ -91,15 +102,66 @@ impl Server {
         self.listener.local_addr()
     }
 
+    pub(super) async fn accept(&self) -> (TcpStream, SocketAddr) {
+        loop {
+            match self.listener.accept().await {
+                Ok(accepted) => return accepted,
+                // Out of descriptors, most likely; some will be free soon.
+                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
+            }
+        }
+    }
+
+    /// Serves one client, whose greeting has been read. The port stays open only for the TCP transport's connections.
+    pub(super) async fn serve_only(
+        self,
+        mut socket: TcpStream,
+        transport: Carrier,
+        feed: Feed,
+        linger: Duration,
+    ) -> Result<()> {
+        let (shared, mut tasks) = (self.shared.clone(), tokio::task::JoinSet::new());
+        if transport == Carrier::Tcp {
+            tasks.spawn(self.put_data_through());
+        } else {
+            drop(self);
+        }
+        let [address, reached] =
+            [socket.peer_addr(), socket.local_addr()].map(|found| found.map(|address| address.ip().to_canonical()));
+        socket.write_all(&greeting::CONTROL).await.map_err(peer_lost)?;
+        let mut visit = Visit::new(&shared, Control::new(socket, Some), feed, address.map_err(peer_lost)?);
+        let served = async {
+            timeout(HANDSHAKE, introduce(&mut visit.control, Side::Server, None))
+                .await
+                .map_err(|_| Control::out_of_turn())??;
+            visit.serve(reached.map_err(peer_lost)?).await
+        };
+        let served = served.await;
+        match &served {
+            Ok(()) => tokio::time::sleep(linger).await,
+            Err(failure) => visit.control.send(Message::Failed { failure: failure.clone() }),
+        }
+        visit.release().await;
+        visit.control.close().await;
+        served
+    }
+
+    async fn put_data_through(self) {
+        loop {
+            let ((mut socket, _), mut first) = (self.accept().await, Greeting::default());
+            let put_through = async {
+                socket.read_exact(&mut first).await?;
+                if first == greeting::DATA { self.shared.switchboard.put_through(socket).await } else { Ok(()) }
+            };
+            let _ = timeout(HANDSHAKE, put_through).await;
+        }
+    }
+
     /// Serves until it is dropped, which also ends its clients' tests.
     pub async fn serve(self, feed: Feed) {
         let (handshakes, mut visits) = (Arc::new(Semaphore::new(MOST_HANDSHAKES)), tokio::task::JoinSet::new());
         loop {
-            let Ok((socket, address)) = self.listener.accept().await else {
-                // Out of descriptors, most likely; some will be free soon.
-                tokio::time::sleep(Duration::from_millis(100)).await;
-                continue;
-            };
+            let (socket, address) = self.accept().await;
             while visits.try_join_next().is_some() {}
             if let Ok(place) = handshakes.clone().try_acquire_owned() {
                 visits.spawn(answer(self.shared.clone(), socket, address.ip().to_canonical(), place, feed.clone()));
@@ -120,7 +182,7 @@ async fn answer(shared: Arc<Shared>, mut socket: TcpStream, address: IpAddr, pla
     }
     if first != greeting::CONTROL {
         if greeting::perftest_version(&first).is_some() {
-            let advice = "it never says which test it wants. Run `rdmascope run` there, or perftest's own server here";
+            let advice = "it never says which test it wants. Run `rdmascope ib_write_bw` or the matching name here, or `rdmascope run` there";
             feed.notice(NoticeKind::Note, format!("Turned away a perftest client at {address}: {advice}."));
         }
         return;

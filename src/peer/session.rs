@@ -1,10 +1,10 @@
-//! A client's connection to either kind of server, told apart by the first 16 bytes.
+//! A connection whose runs this side leads: to either kind of server, told apart by the first 16 bytes, or from a stock
+//! client.
 
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, SocketAddr},
     sync::Arc,
-    time::Duration,
 };
 
 use clap::ValueEnum;
@@ -14,9 +14,10 @@ use super::{
     budget::{Budget, Permission},
     client::Client,
     control::Control,
-    data, greeting,
+    data,
+    greeting::{self, Greeting},
     limits::Limits,
-    perftest::{Line, Stock},
+    perftest::{Line, Manner, Stock, Wire},
     server::{Server, ServerConfig},
     token::{Token, introduce},
     traffic::Run,
@@ -32,12 +33,12 @@ use crate::{
         plan::{Carrier, Length, Plan, Side},
         verbs::Wishes,
     },
-    failure::{Failure, Result},
+    failure::{Cause, Failure, Result},
     text::Text,
     timeline::{
         event::{self, Event, Feed, NoticeKind, Whose},
         measurement::Measurement,
-        segment::{End, Meeting, Segment, SweepPoint},
+        segment::{End, Meeting, Segment, SweepPoint, Wiring},
     },
 };
 
@@ -53,10 +54,16 @@ pub struct Target {
     pub both_ports: bool,
     pub peer_devices: Vec<Text>,
     pub token: Option<Token>,
-    /// `-R` or `-z`: a stock server may be listening on rdma_cm only.
-    pub may_use_rdma_cm: bool,
-    /// A stock server prints our figures in its own unit, unconverted.
-    pub reports_gbits: bool,
+    pub manner: Manner,
+    /// A multicast receiver that has no control connection.
+    pub is_connectionless: bool,
+}
+
+impl Target {
+    pub fn wishes(&self, plan: &Plan) -> Wishes {
+        let ipv6 = self.ipv6_gid.then_some(true).or(plan.multicast.map(|group| group.to_ipv4_mapped().is_none()));
+        Wishes { addresses: Vec::new(), ipv6, both_ports: self.both_ports, needs_gid: plan.multicast.is_some() }
+    }
 }
 
 enum Far {
@@ -67,6 +74,8 @@ enum Far {
 pub struct Session {
     crew: Option<(Crew, Vec<OwnedSemaphorePermit>)>,
     far: Far,
+    pub side: Side,
+    wiring: Wiring,
     pub(super) site: Site,
     placement: Placement,
     budget: Budget,
@@ -118,40 +127,52 @@ async fn dial(addresses: &[SocketAddr], source: Option<IpAddr>) -> io::Result<Tc
 }
 
 fn unreachable(server: SocketAddr, error: &io::Error) -> Failure {
-    match error.kind() {
-        io::ErrorKind::ConnectionRefused => Failure::setup(
+    let cannot = format!("cannot connect to {server}: {error}");
+    let (message, hint) = match error.kind() {
+        io::ErrorKind::ConnectionRefused => (
             format!("nobody is listening on {server}"),
             "Start `rdmascope serve` or the matching perftest server there first, with the same -p.",
         ),
-        io::ErrorKind::AddrNotAvailable => Failure::setup(
-            format!("cannot connect to {server}: {error}"),
-            "--bind-source-ip must be an address of this host.",
-        ),
-        _ => Failure::setup(
-            format!("cannot connect to {server}: {error}"),
-            "Check the route, and that no firewall blocks this TCP port.",
-        ),
-    }
+        io::ErrorKind::AddrNotAvailable => (cannot, "--bind-source-ip must be an address of this host."),
+        _ => (cannot, "Check the route, and that no firewall blocks this TCP port."),
+    };
+    Failure::new(Cause::NoContact, message, hint)
 }
 
 /// The other end of a test without HOST. A token of the moment keeps other local users out.
 fn start_own_server(placement: &Placement, port: u16, tasks: &mut JoinSet<()>) -> Result<(SocketAddr, Token)> {
     let token = Token::fresh();
     // The client's files and cores are its own; a payload is what reads fetch.
-    let placement = Placement { cores: Vec::new(), mapped_file: None, destination_lid: None, ..placement.clone() };
-    let config =
-        ServerConfig { placement, permissions: Permission::value_variants().to_vec(), token: Some(token.clone()) };
+    let placement =
+        Placement { cores: Vec::new(), mapped_file: None, destination_lid: None, kept_samples: 0, ..placement.clone() };
+    let config = ServerConfig {
+        placement,
+        permissions: Permission::value_variants().to_vec(),
+        token: Some(token.clone()),
+        ..ServerConfig::default()
+    };
     let server = Server::bind(Some(Ipv4Addr::LOCALHOST.into()), port, config)?;
     let address = server.address().map_err(super::peer_lost)?;
     tasks.spawn(server.serve(event::feed().0));
     Ok((address, token))
 }
 
+async fn meet_stock(
+    line: Line,
+    theirs: &Greeting,
+    target: &Target,
+    plan: &Plan,
+    placement: &Placement,
+    wishes: Wishes,
+) -> Result<(Stock, Site)> {
+    let version = Stock::admit(theirs, target, plan)?;
+    let site = choose_site(plan.transport, placement, Wishes { ipv6: wishes.ipv6.or(Some(false)), ..wishes }).await?;
+    Ok((Stock::open(line, version, target.manner, plan, &site).await?, site))
+}
+
 impl Session {
     pub async fn open(target: &Target, plan: &Plan, placement: &Placement, feed: &Feed) -> Result<Self> {
-        let ipv6 = target.ipv6_gid.then_some(true).or(plan.multicast.map(|group| group.to_ipv4_mapped().is_none()));
-        let mut wishes =
-            Wishes { addresses: Vec::new(), ipv6, both_ports: target.both_ports, needs_gid: plan.multicast.is_some() };
+        let mut wishes = target.wishes(plan);
         // What is wrong here is said first, and before a one-shot server is used up.
         choose_site(plan.transport, placement, wishes.clone()).await?;
 
@@ -168,25 +189,31 @@ impl Session {
                 (vec![address], Some(token))
             }
         };
-        let mut line = match dial(&addresses, target.source).await {
-            Ok(socket) => Line::Tcp(socket),
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused && target.may_use_rdma_cm => {
-                Line::over_rdma_cm(target.source, addresses[0], plan.path, &mut placement).await?
+        let wire = match dial(&addresses, target.source).await {
+            Ok(socket) => Wire::Tcp(socket),
+            Err(_) if target.manner.may_use_rdma_cm => {
+                Wire::over_rdma_cm(target.source, addresses[0], plan.path).await?
             }
             Err(error) => return Err(unreachable(addresses[0], &error)),
         };
-        let (server, source) =
-            line.addresses().unwrap_or((addresses[0], target.source.or(source_toward(addresses[0].ip()))));
+        wire.settle_device(&mut placement);
+        let (server, source) = wire.addresses().map_or((addresses[0], None), |(server, own)| (server, Some(own.ip())));
         wishes.addresses.extend(source);
+        let mut line = Line { wire, side: Side::Client };
         let mut notes = Vec::new();
         let (far, site, peer) = match (line.exchange(&greeting::CONTROL).await?, line) {
-            (answer, Line::Tcp(socket)) if answer == greeting::CONTROL => {
+            (greeting::CONTROL, Line { wire: Wire::Tcp(socket), .. }) => {
                 let mut client =
                     Client { control: Control::new(socket, observer(feed.clone())), source: target.source, server };
                 introduce(&mut client.control, Side::Client, token.as_ref()).await?;
                 let (transport, devices) = (plan.transport, target.peer_devices.clone());
-                let wanted =
-                    Wanted { transport, devices, ipv6, both_ports: wishes.both_ports, needs_gid: wishes.needs_gid };
+                let wanted = Wanted {
+                    transport,
+                    devices,
+                    ipv6: wishes.ipv6,
+                    both_ports: wishes.both_ports,
+                    needs_gid: wishes.needs_gid,
+                };
                 let (peer, their_notes) = client.locate(wanted).await?;
                 notes.extend(their_notes.iter().map(|note| Text::from(format!("At the other end: {note}"))));
                 if let Some(address) =
@@ -209,21 +236,48 @@ impl Session {
                 (Far::Ours(client), choose_site(transport, &placement, wishes).await?, peer)
             }
             (answer, line) => {
-                Stock::admit(&answer, target, plan)?;
-                wishes.ipv6 = wishes.ipv6.or(Some(false));
-                let site = choose_site(plan.transport, &placement, wishes).await?;
-                let stock = Stock::open(line, &answer, server, target, plan, &site).await?;
+                let (stock, site) = meet_stock(line, &answer, target, plan, &placement, wishes).await?;
                 (Far::Perftest(stock), site, End { host: target.host.clone().unwrap_or_default(), ..End::default() })
             }
         };
         site.notes.iter().chain(&notes).for_each(|note| feed.notice(NoticeKind::Note, note.clone()));
-        let here = End::here(site.endpoints.clone(), &placement.sysfs);
-        feed.send(Event::Met(Arc::new(Meeting {
-            here: here.clone(),
-            peer: peer.clone(),
-            is_local: target.host.is_none(),
-        })));
-        Ok(Self { crew: None, far, site, placement, budget: Budget::trusting(), here, peer, own_server })
+        Ok(Self::new(far, Side::Client, site, placement, peer, own_server).announce(feed))
+    }
+
+    /// With a stock client, whose greeting has been read.
+    pub(super) async fn answer(
+        mut wire: Wire,
+        theirs: &Greeting,
+        target: &Target,
+        plan: &Plan,
+        mut placement: Placement,
+        feed: &Feed,
+    ) -> Result<Self> {
+        wire.send(&greeting::CONTROL).await?;
+        wire.settle_device(&mut placement);
+        let (client, reached) =
+            wire.addresses().map(|(client, own)| (client.ip().to_canonical(), own.ip().to_canonical())).unzip();
+        let wishes = Wishes { addresses: reached.into_iter().collect(), ..target.wishes(plan) };
+        let (stock, site) =
+            meet_stock(Line { wire, side: Side::Server }, theirs, target, plan, &placement, wishes).await?;
+        let peer = End { host: client.map(|address| address.to_string().into()).unwrap_or_default(), ..End::default() };
+        Ok(Self::new(Far::Perftest(stock), Side::Server, site, placement, peer, JoinSet::new()).announce(feed))
+    }
+
+    fn new(far: Far, side: Side, site: Site, placement: Placement, peer: End, own_server: JoinSet<()>) -> Self {
+        let (here, wiring) = (End::here(site.endpoints.clone(), &placement.sysfs), Wiring::default());
+        Self { crew: None, far, side, wiring, site, placement, budget: Budget::trusting(), here, peer, own_server }
+    }
+
+    fn announce(self, feed: &Feed) -> Self {
+        let is_local = !self.own_server.is_empty();
+        feed.send(Event::Met(Arc::new(Meeting { here: self.here.clone(), peer: self.peer.clone(), is_local })));
+        self
+    }
+
+    /// Whether a stock peer holds us to a length that it knows.
+    pub fn must_count(&self, plan: &Plan) -> bool {
+        matches!(&self.far, Far::Perftest(stock) if stock.negotiates || plan.keeps_perftest_busy(self.side))
     }
 
     pub fn peer_kind(&self) -> PeerKind {
@@ -232,32 +286,45 @@ impl Session {
 
     pub fn limits(&self) -> Limits {
         let agreed_mtu = if let Far::Perftest(stock) = &self.far { Some(stock.terms.mtu) } else { None };
-        Limits::of(self.here.endpoints.iter().chain(&self.peer.endpoints), agreed_mtu)
+        Limits::of(self.here.endpoints.iter().chain(&self.peer.endpoints), agreed_mtu, self.placement.settles_for_less)
     }
 
     /// Describes a run on the engines that `prepare` made.
     pub fn segment(&self, index: usize, plan: &Plan, sweep: Option<SweepPoint>) -> Segment {
         let (here, peer, peer_kind, is_local) =
             (self.here.clone(), self.peer.clone(), self.peer_kind(), !self.own_server.is_empty());
-        Segment { index, plan: plan.clone(), side: Side::Client, here, peer, peer_kind, is_local, sweep }
+        Segment {
+            index,
+            plan: plan.clone(),
+            side: self.side,
+            here,
+            peer,
+            peer_kind,
+            is_local,
+            sweep,
+            wiring: self.wiring.clone(),
+        }
     }
 
-    /// Makes and connects the engines. A stock server is prepared once, for the largest size of all its runs.
+    /// Makes and connects the engines. A stock peer is prepared once, for the largest size of all its runs.
     pub async fn prepare(&mut self, plan: &Plan) -> Result<()> {
         self.limits().check(plan)?;
         self.release().await;
         let terms = match &self.far {
-            Far::Ours(_) => Terms { mtu: plan.mtu.unwrap_or(self.limits().mtu), cycle: CYCLE },
+            Far::Ours(_) => Terms { mtu: plan.mtu.unwrap_or(u32::MAX).min(self.limits().mtu), cycle: CYCLE },
             Far::Perftest(stock) => stock.terms,
         };
-        let share = self.budget.grant(plan, Side::Client)?;
+        let share = self.budget.grant(plan, self.side)?;
         let (crew, _) =
-            self.crew.insert((Crew::open(plan, Side::Client, &self.site, &self.placement, terms).await?, share));
+            self.crew.insert((Crew::open(plan, self.side, &self.site, &self.placement, terms).await?, share));
         self.here.engines = crew.facts.clone();
         match &mut self.far {
-            Far::Ours(client) => self.peer = client.prepare(plan, terms.mtu, &self.here, crew).await?,
-            Far::Perftest(stock) => stock.prepare(plan, crew).await?,
+            Far::Ours(client) => {
+                (self.peer, self.wiring.peer) = client.prepare(plan, terms.mtu, &self.here, crew).await?
+            }
+            Far::Perftest(stock) => self.wiring.peer = stock.prepare(plan, crew).await?,
         }
+        (self.wiring.mtu, self.wiring.here) = (terms.mtu, crew.keys.clone());
         Ok(())
     }
 
@@ -276,13 +343,12 @@ impl Session {
         }
     }
 
-    /// `linger` keeps everything in place for that long first.
-    pub async fn close(mut self, failure: Option<&Failure>, linger: impl Future<Output = ()>) {
+    /// `linger` keeps everything in place for that long first. Only a stock peer's last words can fail.
+    pub async fn close(mut self, failure: Option<&Failure>, linger: impl Future<Output = ()>) -> Result<()> {
+        let mut parted = Ok(());
         match (&mut self.far, failure) {
             (Far::Ours(client), Some(failure)) => client.control.send(Message::Failed { failure: failure.clone() }),
-            (Far::Perftest(stock), None) => {
-                drop(tokio::time::timeout(Duration::from_secs(5), stock.say_goodbye()).await)
-            }
+            (Far::Perftest(stock), None) => parted = stock.say_goodbye().await,
             _ => {}
         }
         linger.await;
@@ -290,6 +356,7 @@ impl Session {
         if let Far::Ours(client) = self.far {
             client.control.close().await;
         }
+        parted
     }
 }
 

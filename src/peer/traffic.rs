@@ -13,7 +13,7 @@ use crate::{
         align::Aligner,
         crew::{Crew, Progress},
         loops::{self, PeerKind},
-        meter::Outcome,
+        meter::{Outcome, Tally},
         plan::{Length, Plan, Side},
         ring::{Command, Sample, Totals},
     },
@@ -150,7 +150,7 @@ impl Run {
 
 /// What the peer last said of its totals, for when it can say no more.
 fn outcome_from(sample: &Sample) -> Outcome {
-    let tally = |whole: u64| crate::engine::meter::Tally { lanes: vec![whole], nanos: sample.elapsed_ns, whole };
+    let tally = |whole: u64| Tally { lanes: vec![whole], nanos: sample.elapsed_ns, whole, peak: None };
     Outcome {
         sent: tally(sample.totals.sent),
         received: tally(sample.totals.received),

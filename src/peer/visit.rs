@@ -8,6 +8,7 @@ use tokio::{
 };
 
 use super::{
+    agreement::mismatch,
     control::Control,
     scope::Scope,
     server::{HANDSHAKE, ServerConfig, Shared},
@@ -19,7 +20,7 @@ use crate::{
     engine::{
         crew::{Crew, Terms},
         endpoint::Site,
-        keys::{Keys, random_u32},
+        keys::random_u32,
         layout::CYCLE,
         loops::PeerKind,
         placement::Placement,
@@ -31,7 +32,7 @@ use crate::{
     text::Text,
     timeline::{
         event::{Event, Feed, Whose},
-        segment::{End, Meeting, Segment},
+        segment::{End, Meeting, Segment, Wiring},
     },
 };
 
@@ -61,7 +62,10 @@ impl<'a> Visit<'a> {
             return Err(Control::out_of_turn());
         };
         let (site, placement) = Self::locate(&self.shared.config, &wanted, reached).await?;
-        let end = End::here(site.endpoints.clone(), &placement.sysfs);
+        let mut end = End::here(site.endpoints.clone(), &placement.sysfs);
+        if let Some(most) = self.shared.config.expected.as_ref().and_then(|expected| expected.plan.mtu) {
+            end.endpoints.iter_mut().for_each(|endpoint| endpoint.mtu = endpoint.mtu.map(|mtu| mtu.min(most)));
+        }
         self.control.send(Message::Located { end: end.clone(), notes: site.notes.clone() });
         let (feed, outbox) = (self.feed.clone(), self.control.outbox().clone());
         let sampler = Scope::of(&end, &site).survey(&placement.sysfs).start(move |observation| {
@@ -74,10 +78,11 @@ impl<'a> Visit<'a> {
     }
 
     async fn run_plans(&mut self, transport: Carrier, end: &End, site: &Site, placement: &Placement) -> Result<()> {
-        let mut index = 0;
+        let (expected, mut index, mut has_run) = (self.shared.config.expected.as_ref(), 0, false);
         loop {
             match self.control.receive().await {
                 Ok(Message::Prepare { plan, mtu, end: client, keys }) if plan.transport == transport => {
+                    let plan = expected.map_or_else(|| Ok((*plan).clone()), |expected| expected.agree(&plan, mtu))?;
                     self.release().await;
                     let peer = End { host: format!("{} ({})", client.host, self.address).into(), ..client };
                     if index == 0 {
@@ -88,9 +93,10 @@ impl<'a> Visit<'a> {
                         })));
                     }
                     let (here, side, peer_kind) = (end.clone(), Side::Server, PeerKind::Ours);
+                    let wiring = Wiring { mtu: mtu.clamp(256, 4096), here: Vec::new(), peer: keys };
                     let segment =
-                        Segment { index, plan: *plan, side, here, peer, peer_kind, is_local: false, sweep: None };
-                    self.prepare(segment, mtu, &keys, site, placement).await?;
+                        Segment { index, plan, side, here, peer, peer_kind, is_local: false, sweep: None, wiring };
+                    self.prepare(segment, site, placement).await?;
                     index += 1;
                 }
                 Ok(Message::Start { length, warm_up }) => {
@@ -107,16 +113,21 @@ impl<'a> Visit<'a> {
                     let (measurement, failure) = traffic::follow(&mut self.control, crew, run).await;
                     feed.iter().for_each(|feed| feed.send(Event::Ended(Arc::new(measurement.clone()))));
                     failure.map_or(Ok(()), Err)?;
+                    has_run |= !warm_up;
                 }
                 Ok(_) => return Err(Control::out_of_turn()),
                 // Closing between two runs is how a client says goodbye.
-                Err(failure) => return if failure.cause == Cause::PeerLost { Ok(()) } else { Err(failure) },
+                Err(failure) if failure.cause == Cause::PeerLost && (has_run || expected.is_none()) => return Ok(()),
+                Err(failure) => return Err(failure),
             }
         }
     }
 
     async fn locate(config: &ServerConfig, wanted: &Wanted, reached: IpAddr) -> Result<(Site, Placement)> {
         let mut placement = config.placement.clone();
+        if config.expected.as_ref().is_some_and(|expected| expected.plan.transport != wanted.transport) {
+            return Err(mismatch("-d tcp"));
+        }
         let is_offered = |device: &&Text| placement.devices.is_empty() || placement.devices.contains(device);
         let refused = match wanted.transport {
             Carrier::Verbs if placement.devices.iter().any(|device| &**device == "tcp") => Some("RDMA".into()),
@@ -132,27 +143,19 @@ impl<'a> Visit<'a> {
         }
         let wishes = Wishes {
             addresses: vec![reached],
-            ipv6: wanted.ipv6,
+            ipv6: wanted.ipv6.or(config.ipv6),
             both_ports: wanted.both_ports,
             needs_gid: wanted.needs_gid,
         };
         Ok((choose_site(wanted.transport, &placement, wishes).await?, placement))
     }
 
-    async fn prepare(
-        &mut self,
-        segment: Segment,
-        mtu: u32,
-        peer_keys: &[Keys],
-        site: &Site,
-        placement: &Placement,
-    ) -> Result<()> {
-        let plan = segment.plan.clone();
+    async fn prepare(&mut self, segment: Segment, site: &Site, placement: &Placement) -> Result<()> {
+        let (plan, mtu, peer_keys) = (segment.plan.clone(), segment.wiring.mtu, &segment.wiring.peer.clone());
         let share = self.shared.budget.grant(&plan, Side::Server)?;
-        let crew =
-            Crew::open(&plan, Side::Server, site, placement, Terms { mtu: mtu.clamp(256, 4096), cycle: CYCLE }).await?;
+        let crew = Crew::open(&plan, Side::Server, site, placement, Terms { mtu, cycle: CYCLE }).await?;
         let Test { crew, segment, .. } = self.test.insert(Test { crew, segment, _share: share });
-        segment.here.engines = crew.facts.clone();
+        (segment.here.engines, segment.wiring.here) = (crew.facts.clone(), crew.keys.clone());
         let expected = self.shared.switchboard.expect(&plan);
         self.control.send(Message::Prepared {
             end: segment.here.clone(),

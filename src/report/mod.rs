@@ -1,6 +1,7 @@
 //! The timeline's events as lines: plain text for people, JSON for programs.
 
 pub mod checkup;
+pub mod classic;
 pub mod comparison;
 pub mod digest;
 pub mod html;

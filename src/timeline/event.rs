@@ -129,6 +129,8 @@ pub struct Entry {
     pub event: Event,
 }
 
+type Tap = Arc<dyn Fn(&Entry) + Send + Sync>;
+
 /// The writing end. It never blocks, so a stuck terminal cannot stop a test.
 #[derive(Clone)]
 pub struct Feed {
@@ -136,6 +138,7 @@ pub struct Feed {
     unread: Arc<AtomicUsize>,
     origin: Instant,
     client: u64,
+    tap: Option<Tap>,
 }
 
 pub struct Entries {
@@ -145,12 +148,20 @@ pub struct Entries {
 
 pub fn feed() -> (Feed, Entries) {
     let ((sender, entries), unread) = (unbounded_channel(), Arc::new(AtomicUsize::new(0)));
-    (Feed { entries: sender, unread: unread.clone(), origin: Instant::now(), client: 0 }, Entries { entries, unread })
+    (
+        Feed { entries: sender, unread: unread.clone(), origin: Instant::now(), client: 0, tap: None },
+        Entries { entries, unread },
+    )
 }
 
 impl Feed {
     pub fn for_client(&self, client: u64) -> Self {
         Self { client, ..self.clone() }
+    }
+
+    /// `tap` sees each entry before its sender goes on.
+    pub fn tapped(self, tap: impl Fn(&Entry) + Send + Sync + 'static) -> Self {
+        Self { tap: Some(Arc::new(tap)), ..self }
     }
 
     pub fn now(&self) -> Duration {
@@ -168,6 +179,7 @@ impl Feed {
     }
 
     pub fn forward(&self, entry: Entry) {
+        self.tap.iter().for_each(|tap| tap(&entry));
         // Strangers decide how many events a server has, so there is a limit for the other kinds too.
         let most = match entry.client {
             _ if entry.event.is_detail() => MOST_UNREAD,

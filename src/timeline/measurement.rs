@@ -91,6 +91,9 @@ pub struct Stream {
     pub sent: Option<u64>,
     pub received: Option<u64>,
     pub lost: Option<u64>,
+    /// Messages a second in its best sample, where that was measured.
+    #[serde(skip)]
+    pub peak: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -107,6 +110,9 @@ pub struct Measurement {
     pub idle_probe: Option<Distribution>,
     /// False where the run broke, and these are the figures so far.
     pub is_complete: bool,
+    /// This side's first latencies in their order, where they were asked for.
+    #[serde(skip)]
+    pub samples: Arc<[u64]>,
 }
 
 fn sum(values: impl IntoIterator<Item = u64>) -> u64 {
@@ -125,7 +131,8 @@ fn stream(segment: &Segment, direction: Direction, senders: &[Outcome], receiver
     let share = |tally: &Tally, nanos: u64| {
         (Figures { messages: sum(tally.lanes.iter().copied()), size: plan.size, nanos }, tally.lanes.clone())
     };
-    let engines: Vec<(Figures, Vec<u64>)> = if counts_arrivals && (!plan.is_reliable() || senders.is_empty()) {
+    let receivers_count = counts_arrivals && (!plan.is_reliable() || senders.is_empty());
+    let engines: Vec<(Figures, Vec<u64>)> = if receivers_count {
         // What arrived, over the time that it took to send.
         let nanos = |index: usize, tally: &Tally| {
             senders.get(index).map_or(tally.nanos, |sender| sender.sent.nanos.max(tally.nanos))
@@ -147,7 +154,12 @@ fn stream(segment: &Segment, direction: Direction, senders: &[Outcome], receiver
     } else {
         sent.zip(received).map(|(sent, received)| sent.saturating_sub(received))
     };
-    Stream { direction, total, engines, sent, received, lost }
+    let peak = match receivers_count {
+        true => receivers.iter().map(|engine| engine.received.peak).sum(),
+        false => senders.iter().map(|engine| engine.sent.peak).sum::<Option<f64>>(),
+    };
+    let peak = peak.zip(total.per_second()).map(|(peak, average)| peak.max(average));
+    Stream { direction, total, engines, sent, received, lost, peak }
 }
 
 impl Measurement {
@@ -178,6 +190,7 @@ impl Measurement {
             probe: None,
             idle_probe: None,
             is_complete,
+            samples: here.first().map(|engine| engine.samples.as_slice().into()).unwrap_or_default(),
             segment,
         }
     }

@@ -9,8 +9,9 @@ use crate::{
     counters::{host::HostFacts, sysfs::PortId},
     engine::{
         endpoint::Endpoint,
+        keys::Keys,
         loops::PeerKind,
-        plan::{Plan, Side},
+        plan::{Direction, Plan, Side},
         worker::EngineFacts,
     },
     text::{Text, host_name},
@@ -110,6 +111,14 @@ pub struct SweepPoint {
     pub last: u32,
 }
 
+/// What the two ends connected their QPs with.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Wiring {
+    pub mtu: u32,
+    pub here: Vec<Keys>,
+    pub peer: Vec<Keys>,
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Segment {
     /// Counts from zero in each run.
@@ -122,9 +131,17 @@ pub struct Segment {
     /// Both ends are in this process.
     pub is_local: bool,
     pub sweep: Option<SweepPoint>,
+    /// Memory keys have no place in a recording.
+    #[serde(skip)]
+    pub wiring: Wiring,
 }
 
 impl Segment {
+    /// Whose requests are this side's own.
+    pub fn own_direction(&self) -> Direction {
+        if self.side == Side::Client { Direction::Out } else { Direction::In }
+    }
+
     /// `mlx5_0/1 → node17 mlx5_0/1`.
     pub fn route(&self) -> String {
         let host = if self.is_local { String::new() } else { format!("{} ", self.peer.host) };

@@ -46,7 +46,17 @@ pub fn end(host: &str) -> End {
 
 pub fn segment(index: usize, plan: Plan, sweep: Option<SweepPoint>) -> Arc<Segment> {
     let (here, peer) = (end("here"), end("there"));
-    Arc::new(Segment { index, plan, side: Side::Client, here, peer, peer_kind: PeerKind::Ours, is_local: false, sweep })
+    Arc::new(Segment {
+        index,
+        plan,
+        side: Side::Client,
+        here,
+        peer,
+        peer_kind: PeerKind::Ours,
+        is_local: false,
+        sweep,
+        wiring: Default::default(),
+    })
 }
 
 /// Half a second of a port, in which each of these counters rose by so much.
@@ -205,7 +215,7 @@ impl<Sink: FnMut(Entry)> Player<Sink> {
         }
         let mut lanes = vec![messages / (qps * 2 - 1) * 2; qps as usize - 1];
         lanes.push(messages - lanes.iter().sum::<u64>());
-        let sent = Tally { lanes, nanos: samples * step, whole: messages };
+        let sent = Tally { lanes, nanos: samples * step, whole: messages, peak: None };
         Measurement::new(
             segment,
             &[Outcome { cpu_ns: sent.nanos, sent, latency: whole, ..Outcome::default() }],

@@ -3,6 +3,7 @@
 //! `LAB_TESTS=faults cargo test --test lab` runs only those whose names hold that word.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
+mod drop_in;
 mod endurance;
 mod faults;
 mod findings;
@@ -21,8 +22,10 @@ fn on_real_verbs() {
     let mut command = Command::new(if has_devices { "env" } else { "tests/lab/rxe-lab" });
     if !has_devices {
         let built = tests.ancestors().nth(3).unwrap();
-        command.env("LAB_DIRS", built).env("LAB_TIMEOUT", env::var("LAB_TIMEOUT").unwrap_or("900".into()));
-        command.args(["env", "IN_LAB=1"]);
+        let folders = env::join_paths([built.into()].into_iter().chain(env::var_os("PERFTEST_DIR"))).unwrap();
+        command.env("LAB_DIRS", folders).env("LAB_TIMEOUT", env::var("LAB_TIMEOUT").unwrap_or("900".into()));
+        let settings = env::vars().filter(|(name, _)| name.starts_with("PERFTEST_"));
+        command.args(["env", "IN_LAB=1"]).args(settings.map(|(name, value)| format!("{name}={value}")));
     }
     command.arg(&tests).args(["--ignored", "--test-threads=1", "--show-output"]).args(filter.split_whitespace());
     match command.status().unwrap().code() {

@@ -1,7 +1,6 @@
 //! Where the tests run: the lab's two devices, or both ends on this host's first usable one.
 
 use std::{
-    fs,
     process::{Child, Command, Stdio},
     sync::{
         LazyLock,
@@ -13,7 +12,7 @@ use std::{
 
 use serde_json::Value;
 
-use crate::support::{Background, Ran, run};
+use crate::support::{Background, Ran, is_listening, run};
 
 pub struct Site {
     pub is_lab: bool,
@@ -148,10 +147,7 @@ impl OneShot {
                     .lines()
                     .any(|id| id.contains("LISTEN") && id.contains(&format!(":{port}")))
             }),
-            false => ["tcp", "tcp6"].iter().any(|table| {
-                let sockets = fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
-                sockets.lines().any(|socket| socket.contains(&format!(":{port:04X} ")) && socket.contains(" 0A "))
-            }),
+            false => is_listening(port),
         };
         wait_for(line, listens);
         Self { child: Some(child), port }

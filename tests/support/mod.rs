@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 pub mod pty;
+pub mod scripted;
 
 use std::{
     io::{BufRead, BufReader, Write},
@@ -93,6 +94,40 @@ impl Ran {
         assert_eq!(self.code, code, "{}", self.err);
         assert!(phrases.iter().all(|phrase| self.err.contains(phrase)), "{phrases:?} are not all in: {}", self.err);
     }
+}
+
+/// Runs a perftest name's server and then, once it listens, its client. Each line gets the same free port.
+pub fn pair(mut server: Command, mut client: Command) -> (Ran, Ran) {
+    let port = free_port();
+    let server = spawn_listening(server.args(["-p", &port.to_string()]), port);
+    let client = client.args(["-p", &port.to_string(), "127.0.0.1"]).output().unwrap().into();
+    (server.wait_with_output().unwrap().into(), client)
+}
+
+pub fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Reads the kernel's table, because a trial connection would use up a stock server.
+pub fn is_listening(port: u16) -> bool {
+    ["tcp", "tcp6"].iter().any(|table| {
+        let sockets = std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default();
+        sockets.lines().any(|socket| socket.contains(&format!(":{port:04X} ")) && socket.contains(" 0A "))
+    })
+}
+
+pub fn spawn_listening(server: &mut Command, port: u16) -> Child {
+    let mut child = server.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    while !is_listening(port) && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(std::time::Duration::from_millis(10));
+    }
+    child
+}
+
+/// The rows of figures in perftest's text.
+pub fn rows(text: &str) -> Vec<Vec<f64>> {
+    let figures = |line: &str| line.split_whitespace().map(|word| word.parse().ok()).collect::<Option<Vec<f64>>>();
+    text.lines().filter_map(figures).filter(|row| !row.is_empty()).collect()
 }
 
 pub fn number(value: &Value) -> f64 {

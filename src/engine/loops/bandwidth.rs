@@ -2,7 +2,7 @@
 
 use super::{Loops, PeerKind, SECOND, window::Window};
 use crate::{
-    engine::{clock::Clock, meter::Phase, transport::Transport},
+    engine::{clock::Clock, meter::Phase, plan::Length, transport::Transport},
     failure::Result,
 };
 
@@ -89,6 +89,8 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
     pub(super) fn absorb(&mut self) -> Result<()> {
         let (counts, works) = (self.plan.has_arrivals(), self.plan.works(self.side));
         let silent_peer = self.run.peer == PeerKind::Perftest;
+        // In a run without end, only the control connection tells that the sender has gone.
+        let is_owed_more = silent_peer && self.run.length != Length::Endless;
         let planned = self.run.length.messages().map_or(u64::MAX, |each| each.saturating_mul(self.layout.lanes as u64));
         let reports_credits = self.transport.credit(0) != u32::MAX;
         let mut told_at = u64::MAX;
@@ -99,7 +101,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             }
             let arrived = works && self.take_arrivals()?;
             let now = self.meter.clock.now();
-            self.meter.attend(now, silent_peer)?;
+            self.meter.attend(now, is_owed_more)?;
             let (received, last) = (self.meter.totals().received, self.meter.last_arrival());
             let finished = match self.meter.peer_sent() {
                 Some(sent) => {
@@ -107,7 +109,8 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                     !counts || received >= sent || now - last.unwrap_or(0).max(told_at) > STRAGGLER_NANOS
                 }
                 None if silent_peer => {
-                    let rest_is_lost = !self.plan.is_reliable() && last.is_some_and(|last| now - last > 2 * SECOND);
+                    let rest_is_lost =
+                        is_owed_more && !self.plan.is_reliable() && last.is_some_and(|last| now - last > 2 * SECOND);
                     !counts || received >= planned || rest_is_lost || self.meter.phase() != Phase::Running
                 }
                 None => false,

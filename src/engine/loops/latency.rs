@@ -42,7 +42,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             let posted = self.post_one()?;
             let Some(completed) = self.await_completion()? else { break };
             now = completed;
-            self.meter.record(now.saturating_sub(posted.min(due)), 1);
+            self.meter.record_one(now.saturating_sub(posted.min(due)));
             self.meter.completed(0, 1, now);
         }
         self.use_up(pacer)
@@ -67,10 +67,12 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
     }
 
     fn lead(&mut self, signal: Signal, byte: &mut u8) -> Result<()> {
-        let limit = if self.plan.is_reliable() { u64::MAX } else { LOST_AFTER_NANOS };
+        // perftest may still be calibrating, and it counts on an answer to every message.
+        let is_stock = self.run.peer == PeerKind::Perftest;
+        let limit = if self.plan.is_reliable() || is_stock { u64::MAX } else { LOST_AFTER_NANOS };
         let mut now = self.meter.begin();
         let mut pacer = self.pacer(now);
-        for _ in 0..self.run.length.messages().unwrap_or(u64::MAX) {
+        for round in 0..self.run.length.messages().unwrap_or(u64::MAX) {
             let Some(due) = self.await_turn(now, &mut pacer)? else { break };
             *byte = byte.wrapping_add(1);
             self.mark(signal, *byte);
@@ -78,7 +80,9 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             self.transport.replenish()?;
             let answer = self.await_message(signal, |seen| seen == *byte, posted.saturating_add(limit), true)?;
             if let Some((answered, _)) = answer {
-                self.meter.record(posted.saturating_sub(due) + (answered.saturating_sub(posted) >> 1), 1);
+                if round > 0 || !is_stock {
+                    self.meter.record_one(posted.saturating_sub(due) + (answered.saturating_sub(posted) >> 1));
+                }
                 self.meter.completed(0, 1, answered);
             } else if self.meter.phase() != Phase::Over {
                 self.meter.unanswered();
@@ -105,8 +109,10 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             self.mark(signal, seen);
             let posted = self.post_one()?;
             self.transport.replenish()?;
-            if let Some(previous) = previous_post.replace(posted).filter(|_| alone) {
-                self.meter.record(arrived.saturating_sub(previous) >> 1, 1);
+            match previous_post.replace(posted).map(|previous| arrived.saturating_sub(previous) >> 1) {
+                Some(nanos) if alone => self.meter.record_one(nanos),
+                Some(nanos) => self.meter.keep(nanos),
+                None => {}
             }
             self.meter.completed(0, 1, arrived);
             if self.await_completion()?.is_none() || (alone && self.meter.phase() != Phase::Running) {

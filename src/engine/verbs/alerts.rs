@@ -1,7 +1,10 @@
 //! A device's asynchronous events, in words.
 
 use super::port::Port;
-use crate::text::Text;
+use crate::{
+    failure::{Cause, Failure},
+    text::Text,
+};
 
 const MOST_AT_ONCE: usize = 256;
 
@@ -28,6 +31,15 @@ fn describe(kind: u32) -> Option<&'static str> {
 }
 
 impl Port {
+    /// Some drivers raise no event for this, and wait until every program has closed the device.
+    pub fn removal(&self) -> Option<Failure> {
+        let device = &self.survey.device;
+        let hint = "Its driver was unloaded or the adapter was reset: read the kernel log.";
+        device
+            .is_being_removed()
+            .then(|| Failure::new(Cause::Traffic, format!("{} has been removed", device.name), hint))
+    }
+
     /// What has happened since the previous call.
     pub fn alerts(&self) -> Vec<Text> {
         let device = &self.survey.device;

@@ -95,14 +95,14 @@ impl Channel {
         Ok(())
     }
 
-    /// The number that the peer's `send_word` sent, if it comes in time.
-    pub fn receive_word(&mut self, limit: Duration) -> Result<Option<u32>> {
-        let (deadline, mut word) = (Instant::now() + limit, None);
-        while word.is_none() && Instant::now() < deadline {
+    /// The last of the numbers that the peer's `send_word` sent, once `count` have come or the time is up.
+    pub fn receive_words(&mut self, count: usize, limit: Duration) -> Result<Option<u32>> {
+        let (deadline, mut word, mut seen) = (Instant::now() + limit, None, 0);
+        while seen < count && Instant::now() < deadline {
             let Some(receives) = &mut self.receives else { break };
             let polled = self.receive_queues.poll::<true>(|completion| {
                 receives.take(completion);
-                word = Some(completion.immediate);
+                (word, seen) = (Some(completion.immediate), seen + 1);
             });
             polled.map_err(|error| self.explain(error))?;
             self.replenish()?;

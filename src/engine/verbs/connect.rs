@@ -25,7 +25,7 @@ use crate::{
         plan::{Connection, Side},
         worker::Assignment,
     },
-    failure::{Failure, Result},
+    failure::{Cause, Failure, Result},
 };
 
 /// perftest begins to listen only after it has told its client to connect.
@@ -41,7 +41,7 @@ pub fn rdma_cm_failed(peer: SocketAddr, error: io::Error) -> Failure {
         io::ErrorKind::TimedOut => "A firewall may drop UDP 4791 (RoCE), or the link may be down.",
         _ => "Give the address of the peer's RDMA interface (RoCE, iWARP or IPoIB), and see that rdma_ucm is loaded.",
     };
-    Failure::setup(format!("rdma_cm cannot connect to {peer}{way}: {error}"), hint)
+    Failure::new(Cause::NoContact, format!("rdma_cm cannot connect to {peer}{way}: {error}"), hint)
 }
 
 impl Link {
@@ -80,7 +80,10 @@ impl Link {
         match (self.listener.take(), peer.listener) {
             (Some(listener), _) => {
                 for qp in &self.qps {
-                    let accepted = listener.accept(qp, reads, &plan.path).map_err(|error| {
+                    let accepted = listener
+                        .await_request()
+                        .and_then(|request| request.accept(qp, reads, &plan.path))
+                        .map_err(|error| {
                         Failure::setup(
                             format!("the client did not connect through rdma_cm: {error}"),
                             "Read the client's own error.",

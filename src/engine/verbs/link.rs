@@ -82,7 +82,11 @@ fn check_device(job: &Assignment, port: &Port) -> Result<()> {
         ("-q", plan.qps, limits.qps),
         ("-t", plan.tx_depth, deepest.saturating_sub(1)),
         ("-r", receive_depth, deepest.saturating_sub(plan.recv_post_list - 1)),
-        ("-o", plan.outstanding_reads.unwrap_or(0).into(), limits.reads.into()),
+        (
+            "-o",
+            plan.outstanding_reads.filter(|_| !job.placement.settles_for_less).unwrap_or(0).into(),
+            limits.reads.into(),
+        ),
         ("-X", job.placement.completion_vector, limits.completion_vectors.saturating_sub(1)),
     ];
     if let Some((option, value, most)) = bounds.into_iter().find(|(_, value, most)| value > most) {
@@ -153,8 +157,7 @@ impl Link {
             read: is_target && verb == Verb::Read,
             atomic: is_target && verb == Verb::Atomic,
         };
-        // The ping-pong of plain writes trusts the last byte to land last.
-        let relaxed = plan.relaxed_ordering && (plan.has_arrivals() || !plan.test.is_ping_pong());
+        let relaxed = plan.relaxes_ordering();
         let span = if plan.mr_per_qp { layout.lane_len() } else { layout.len() };
         let register = |start: usize| domain.register(&memory, start..start + span, rights, relaxed);
         let regions: io::Result<Vec<Region>> = (0..layout.len()).step_by(span).map(register).collect();
@@ -178,6 +181,7 @@ impl Link {
             let create = |first: usize| {
                 let entries = depth * lanes_each.min(lanes - first) as u32;
                 CompletionQueue::new(&domain, entries, events.as_ref(), job.placement.completion_vector, for_receives)
+                    .map(|queue| queue.with_batch(job.placement.poll_batch))
             };
             let all: io::Result<Vec<CompletionQueue>> = (0..lanes).step_by(lanes_each).map(create).collect();
             all.map(|all| (Queues::new(all), lanes_each))
@@ -215,7 +219,7 @@ impl Link {
             let qp = if lane == 0 { probe_inline(&mut blueprint) } else { Qp::new(&blueprint) };
             let qp =
                 qp.map_err(failed("create a QP", "The device may lack this transport (-c); or lower -q, -t or -r."))?;
-            if blueprint.inline < inline && plan.inline.is_some() {
+            if blueprint.inline < inline && plan.inline.is_some() && !job.placement.settles_for_less {
                 return Err(Failure::setup(
                     format!("-I {inline} is more than {place} allows"),
                     format!("Give at most {}.", blueprint.inline),
@@ -242,7 +246,11 @@ impl Link {
             lid: port.survey.attributes.lid,
             gid: port.gid.address,
             is_routed: port.endpoint.gid.is_some(),
-            reads: if plan.test.fetches() { plan.outstanding_reads.unwrap_or(device.limits.reads) } else { 1 },
+            reads: if plan.test.fetches() {
+                plan.outstanding_reads.unwrap_or(u8::MAX).min(device.limits.reads)
+            } else {
+                1
+            },
             listener: None,
             lanes: qps.iter().enumerate().map(key).collect(),
         };
@@ -272,14 +280,15 @@ impl Link {
     fn become_reachable(&mut self, job: &Assignment) -> Result<()> {
         let (plan, place) = (&job.plan, self.port.survey.place());
         if plan.rdma_cm && job.side == Side::Server {
-            let address = self.port.endpoint.rdma_cm_address()?;
+            let any_port = || self.port.endpoint.rdma_cm_address().map(|address| SocketAddr::new(address, 0));
+            let address = job.placement.rdma_cm_listener.map_or_else(any_port, Ok)?;
             let (listener, port) = cm::Id::listen(address, plan.connection == Connection::Ud).map_err(|error| {
                 Failure::setup(
                     format!("rdma_cm cannot listen on {address}: {error}"),
                     "Load rdma_ucm, or leave out -R.",
                 )
             })?;
-            (self.listener, self.keys.listener) = (Some(listener), Some(SocketAddr::new(address, port)));
+            (self.listener, self.keys.listener) = (Some(listener), Some(SocketAddr::new(address.ip(), port)));
         }
         if let Some(group) = plan.multicast.filter(|_| plan.posts(job.side.other())) {
             // Whoever sends first has a group of its own, or it would hear itself.

@@ -14,7 +14,7 @@ mod receives;
 
 pub use self::{
     channel::Channel,
-    control::ControlQp,
+    control::{ControlListener, ControlQp},
     ffi::device::{Gid, PortState, names as device_names},
     link::Link,
     port::{Port, PortSurvey, Wishes, choose_ports, survey},

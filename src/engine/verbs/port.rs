@@ -11,7 +11,7 @@ use crate::{
         endpoint::{Endpoint, interface_of},
         placement::{LinkLayer, Placement},
     },
-    failure::{Failure, Result},
+    failure::{Cause, Failure, Result},
     text::Text,
 };
 
@@ -155,7 +155,7 @@ pub fn survey(name: &str) -> Result<Vec<PortSurvey>> {
             true => NO_DEVICE_HINT.to_owned(),
             false => format!("This host has {}. `-d tcp` measures kernel TCP instead.", names.join(", ")),
         };
-        return Err(Failure::setup(format!("there is no RDMA device named {name}"), hint));
+        return Err(Failure::new(Cause::NoDevice, format!("there is no RDMA device named {name}"), hint));
     };
     let unusable = |error: std::io::Error| {
         Failure::setup(
@@ -183,7 +183,7 @@ fn pick(
     notes: &mut Vec<Text>,
 ) -> Result<PortSurvey> {
     let Some(device) = candidates.first().map(|first| first.device.clone()) else {
-        return Err(Failure::setup("no RDMA device was found", NO_DEVICE_HINT));
+        return Err(Failure::new(Cause::NoDevice, "no RDMA device was found", NO_DEVICE_HINT));
     };
     let candidates: Vec<PortSurvey> =
         candidates.into_iter().filter(|found| port.is_none_or(|port| found.number == port)).collect();

@@ -44,7 +44,9 @@ impl Receives {
         depth: u32,
     ) -> io::Result<Self> {
         let header = layout.headroom.min(ROUTING_HEADER);
-        let length = if plan.test.verb() == Verb::Send { plan.size } else { 0 } + header as u32;
+        // perftest's UD client introduces itself with four bytes, whatever the size.
+        let payload = if header > 0 { plan.size.max(4) } else { plan.size };
+        let length = if plan.test.verb() == Verb::Send { payload } else { 0 } + header as u32;
         let (walk, list_len) = (layout.walk(plan.size), plan.recv_post_list.min(depth) as usize);
         let mut lanes: Vec<(u32, usize)> = qps.iter().enumerate().map(|(lane, (qp, _))| (qp.number, lane)).collect();
         lanes.retain(|_| shared.is_some());

@@ -1,29 +1,45 @@
-//! The channel to a stock server. We speak, and it answers with a message of the same kind.
+//! The channel to a stock peer. The client speaks, and the server answers with a message of the same kind.
 
 use std::{
     io,
     net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
     time::Duration,
 };
 
 use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::TcpStream,
     time::{sleep, timeout},
 };
 
 use crate::{
-    engine::{placement::Placement, plan::Path, verbs::ControlQp},
+    engine::{
+        placement::Placement,
+        plan::{Path, Side},
+        verbs::ControlQp,
+    },
     failure::{Cause, Failure, Result},
     peer::session::blocking,
 };
 
-/// A stock server sleeps, calibrates its clock and registers memory between two exchanges.
-const PATIENCE: Duration = Duration::from_secs(20);
+/// A stock peer sleeps, calibrates its clock and registers memory between two exchanges.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+/// For the end of a run that only the peer can see.
+pub const FOR_EVER: Duration = Duration::from_secs(1 << 30);
+/// perftest sends each message whole, so the rest of one that has begun is never long in coming.
+const REST_PATIENCE: Duration = Duration::from_secs(3);
 
-pub enum Line {
+pub enum Wire {
     Tcp(TcpStream),
     RdmaCm(Box<ControlQp>),
+    /// `--connectionless`: each message is its own answer.
+    Nobody,
+}
+
+pub struct Line {
+    pub wire: Wire,
+    pub side: Side,
 }
 
 pub fn broken(error: io::Error) -> Failure {
@@ -34,72 +50,118 @@ pub fn broken(error: io::Error) -> Failure {
         io::ErrorKind::TimedOut => format!("it did not answer within {} s", PATIENCE.as_secs()),
         _ => error.to_string(),
     };
-    let hint =
-        "Read its own output. A perftest server must run the same test, with the same -s -n -D -a -b -c -q -x -R.";
+    let hint = "Read its own output. perftest must run the same test, with the same -s -n -D -a -b -c -q -x -R.";
     Failure::new(Cause::PeerLost, format!("lost the peer: {what}"), hint)
 }
 
-impl Line {
-    /// Also settles the device, where none was named: the one that rdma_cm found.
-    pub async fn over_rdma_cm(
-        source: Option<IpAddr>,
-        server: SocketAddr,
-        path: Path,
-        placement: &mut Placement,
-    ) -> Result<Self> {
-        let qp = blocking(move || ControlQp::connect(source, server, &path).map(Box::new)).await?;
-        if placement.devices.is_empty() {
+pub fn garbled(what: &str) -> Failure {
+    broken(io::Error::other(what.to_owned()))
+}
+
+/// Takes what is there, up to the most, once the least has come.
+async fn read(socket: &mut TcpStream, lengths: RangeInclusive<usize>) -> io::Result<Vec<u8>> {
+    let mut message = vec![0; *lengths.end()];
+    let len = socket.read(&mut message).await?;
+    message.truncate(len.max(*lengths.start()));
+    let rest = timeout(REST_PATIENCE, socket.read_exact(&mut message[len..])).await;
+    rest.map_err(|_| io::Error::other("its message was cut short"))??;
+    Ok(message)
+}
+
+impl Wire {
+    pub async fn over_rdma_cm(source: Option<IpAddr>, server: SocketAddr, path: Path) -> Result<Self> {
+        blocking(move || ControlQp::connect(source, server, &path).map(Box::new)).await.map(Self::RdmaCm)
+    }
+
+    /// Where no device was named, it is the one that rdma_cm found.
+    pub fn settle_device(&self, placement: &mut Placement) {
+        if let Self::RdmaCm(qp) = self
+            && placement.devices.is_empty()
+        {
             (placement.devices, placement.port) = (vec![qp.device.clone()], placement.port.or(Some(qp.port)));
         }
-        Ok(Self::RdmaCm(qp))
     }
 
-    /// The server's address and ours.
-    pub fn addresses(&self) -> Option<(SocketAddr, Option<IpAddr>)> {
-        let Self::Tcp(socket) = self else { return None };
-        Some((socket.peer_addr().ok()?, socket.local_addr().ok().map(|address| address.ip())))
+    /// The peer's address and ours.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        match self {
+            Self::Tcp(socket) => socket.peer_addr().ok().zip(socket.local_addr().ok()),
+            Self::RdmaCm(qp) => qp.addresses(),
+            Self::Nobody => None,
+        }
     }
 
+    pub async fn send(&mut self, message: &[u8]) -> Result<()> {
+        match self {
+            Self::Tcp(socket) => socket.write_all(message).await.map_err(broken),
+            Self::RdmaCm(qp) => qp.send(message).map_err(broken),
+            Self::Nobody => Ok(()),
+        }
+    }
+
+    pub async fn receive(&mut self, lengths: RangeInclusive<usize>, patience: Duration) -> Result<Vec<u8>> {
+        let message = async {
+            match self {
+                Self::Tcp(socket) => read(socket, lengths.clone()).await,
+                Self::RdmaCm(qp) => loop {
+                    match qp.receive()? {
+                        Some(message) => return Ok(message),
+                        None => sleep(Duration::from_millis(1)).await,
+                    }
+                },
+                Self::Nobody => std::future::pending().await,
+            }
+        };
+        let message =
+            timeout(patience, message).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(broken)?;
+        match lengths.contains(&message.len()) {
+            true => Ok(message),
+            false => Err(garbled(&format!("it sent {} bytes where {} were due", message.len(), lengths.end()))),
+        }
+    }
+
+    /// Returns once the peer has gone. What it has sent stays to be read.
+    pub async fn closed(&mut self) {
+        loop {
+            let has_left = match self {
+                Self::Tcp(socket) => {
+                    socket.ready(Interest::READABLE).await.map_or(true, |state| state.is_read_closed())
+                }
+                Self::RdmaCm(qp) => qp.peer_has_left(),
+                Self::Nobody => std::future::pending().await,
+            };
+            if has_left {
+                return;
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+    }
+
+    /// The same, but throws away what comes: closing over unread bytes would reset the connection.
+    pub async fn drain(&mut self) {
+        match self {
+            Self::Tcp(socket) => while socket.read(&mut [0; 64]).await.is_ok_and(|bytes| bytes > 0) {},
+            _ => self.closed().await,
+        }
+    }
+}
+
+impl Line {
     pub async fn exchange<const N: usize>(&mut self, message: &[u8; N]) -> Result<[u8; N]> {
-        let answer = self.exchange_within(message, PATIENCE).await?;
-        answer.first_chunk().copied().ok_or_else(|| broken(io::Error::other("its answer was cut short")))
-    }
-
-    pub async fn exchange_bytes(&mut self, message: &[u8]) -> Result<Vec<u8>> {
-        self.exchange_within(message, PATIENCE).await
+        Ok(self.exchange_within(message, PATIENCE).await?.first_chunk().copied().unwrap_or([0; N]))
     }
 
     pub async fn exchange_within(&mut self, message: &[u8], patience: Duration) -> Result<Vec<u8>> {
-        let exchange = async {
-            match self {
-                Self::Tcp(socket) => {
-                    let mut answer = vec![0; message.len()];
-                    socket.write_all(message).await?;
-                    socket.read_exact(&mut answer).await?;
-                    Ok(answer)
-                }
-                Self::RdmaCm(qp) => {
-                    qp.ask(message)?;
-                    loop {
-                        match qp.answer()? {
-                            Some(answer) => return Ok(answer),
-                            None => sleep(Duration::from_millis(1)).await,
-                        }
-                    }
-                }
+        let len = message.len()..=message.len();
+        match (&mut self.wire, self.side) {
+            (Wire::Nobody, _) => Ok(message.to_vec()),
+            (wire, Side::Client) => {
+                wire.send(message).await?;
+                wire.receive(len, patience).await
             }
-        };
-        timeout(patience, exchange).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into())).map_err(broken)
-    }
-
-    /// Returns once the server has gone. Call it only while no answer is due.
-    pub async fn closed(&mut self) {
-        match self {
-            Self::Tcp(socket) => while socket.read(&mut [0; 64]).await.is_ok_and(|bytes| bytes > 0) {},
-            Self::RdmaCm(qp) => {
-                while !qp.peer_has_left() {
-                    sleep(Duration::from_millis(50)).await;
-                }
+            (wire, Side::Server) => {
+                let theirs = wire.receive(len, patience).await?;
+                wire.send(message).await.map(|()| theirs)
             }
         }
     }

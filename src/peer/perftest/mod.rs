@@ -1,17 +1,20 @@
-//! The client's side of perftest's script. It has no framing: both sides must take the same steps.
+//! perftest's script, from either side. It has no framing: both sides must take the same steps.
 
 mod line;
+mod negotiation;
 mod records;
+mod report;
 mod script;
 
-use std::{io, net::SocketAddr};
+use std::{net::SocketAddr, time::Duration};
 
-pub use self::line::Line;
+pub use self::line::{Line, PATIENCE, Wire};
 use self::{
-    line::broken,
+    line::garbled,
     records::{Format, Record},
 };
 use super::{
+    agreement::mismatch,
     greeting::{Greeting, perftest_version},
     session::Target,
 };
@@ -21,22 +24,39 @@ use crate::{
         endpoint::Site,
         keys::Keys,
         layout::LINE,
-        plan::{Carrier, Connection, Direction, Plan, Side, Verb},
+        plan::{Carrier, Connection, Plan, Side, Verb},
         rules::exclude,
         worker::Greeting as Introduction,
     },
     failure::{Failure, Result},
 };
 
-/// This release starts a negotiation whatever its peer's version, so it cannot talk to any older one.
+const OLDEST: u32 = 570;
+/// This release negotiates whatever its peer's version. Later ones do not, with the version that we announce.
 const ALWAYS_NEGOTIATES: u32 = 628;
 const LONGER_BINARY_KEYS: u32 = 629;
+const LARGEST_PAGE: u32 = 1 << 21;
+
+/// Options that are no part of the plan, and on which perftest's script depends.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Manner {
+    /// `-R` or `-z`: a stock peer speaks over rdma_cm only.
+    pub may_use_rdma_cm: bool,
+    /// A stock peer prints our figures in its own unit, unconverted.
+    pub reports_gbits: bool,
+    pub reports_per_port: bool,
+    pub sweeps: bool,
+    /// `-D` in a run without end.
+    pub period: Option<Duration>,
+    pub forbids_reordering: bool,
+}
 
 pub struct Stock {
     line: Line,
-    server: SocketAddr,
+    peer: SocketAddr,
     format: Format,
-    reports_gbits: bool,
+    manner: Manner,
+    pub negotiates: bool,
     pub terms: Terms,
     /// Our first QP's record, which serves as a barrier. It must stay true: each one overwrites the last.
     barrier: Vec<u8>,
@@ -45,91 +65,80 @@ pub struct Stock {
 }
 
 impl Plan {
-    /// A stock server that takes part in the traffic follows its own count or timer.
-    pub fn keeps_perftest_busy(&self) -> bool {
-        self.has_arrivals() || self.posts(Side::Server)
+    /// A stock peer that takes part in the traffic follows its own count or timer.
+    pub fn keeps_perftest_busy(&self, side: Side) -> bool {
+        !self.is_passive(side.other())
     }
 }
 
 impl Stock {
-    /// Refuses what only one of ours could do.
-    pub fn admit(greeting: &Greeting, target: &Target, plan: &Plan) -> Result<()> {
-        match perftest_version(greeting) {
-            None => {
-                return Err(Failure::setup(
-                    "what listens on that port is neither rdmascope nor perftest",
-                    "Check the host and -p.",
-                ));
-            }
-            Some(ALWAYS_NEGOTIATES) => {
-                return Err(Failure::setup(
-                    "the server is perftest 6.28, which talks only to its own release",
-                    "Run `rdmascope serve` there.",
-                ));
-            }
-            Some(_) => {}
+    /// Refuses what only one of ours could do, and returns the peer's version.
+    pub fn admit(greeting: &Greeting, target: &Target, plan: &Plan) -> Result<u32> {
+        let version = perftest_version(greeting).ok_or_else(|| {
+            Failure::setup("the other end is neither rdmascope nor perftest", "Check the host and -p.")
+        })?;
+        if version < OLDEST {
+            let message = format!("the other end is perftest {}.{:02}, which is too old", version / 100, version % 100);
+            return Err(Failure::setup(message, "Run 5.70 or later there, or rdmascope."));
         }
         let only_ours = [
             (plan.transport == Carrier::Tcp, "-d tcp"),
-            (plan.verify, "--verify"),
+            (plan.verify, "--verify or --data_validation"),
             (target.token.is_some(), "--token-file"),
             (!target.peer_devices.is_empty(), "--peer-device"),
-            (plan.direction == Direction::In && plan.test.is_latency() && plan.test.fetches(), "--reversed latency"),
         ];
-        Self::refuse(&only_ours)
+        Self::refuse(&only_ours).map(|()| version)
     }
 
     pub fn refuse(choices: &[(bool, &str)]) -> Result<()> {
-        exclude((true, "a perftest server"), choices, "it needs one of ours at the other end")
-            .map_err(|refusal| Failure::setup(refusal.message, "Run `rdmascope serve` there, or leave it out."))
+        exclude((true, "a perftest peer"), choices, "it needs one of ours at the other end")
+            .map_err(|refusal| Failure::setup(refusal.message, "Run rdmascope there, or leave it out."))
     }
 
     /// The rest of the preamble: buffer cycle, cache line and MTU.
-    pub async fn open(
-        mut line: Line,
-        greeting: &Greeting,
-        server: SocketAddr,
-        target: &Target,
-        plan: &Plan,
-        site: &Site,
-    ) -> Result<Self> {
+    pub async fn open(mut line: Line, version: u32, manner: Manner, plan: &Plan, site: &Site) -> Result<Self> {
         let page = rustix::param::page_size() as u32;
-        let cycle = u32::from_be_bytes(line.exchange(&page.to_be_bytes()).await?).clamp(page, 1 << 21);
-        line.exchange(&(LINE as u32).to_be_bytes()).await?;
+        let cycle = u32::from_be_bytes(line.exchange(&page.to_be_bytes()).await?);
+        let cache_line = u32::from_be_bytes(line.exchange(&(LINE as u32).to_be_bytes()).await?);
+        if cycle > LARGEST_PAGE || cache_line > LARGEST_PAGE {
+            return Err(garbled("it gave an impossible size for a page or a cache line"));
+        }
         let ours = site.endpoints.iter().filter_map(|endpoint| endpoint.mtu).chain(plan.mtu).min().unwrap_or(4096);
         let mtu = match line.exchange(&[b'0' + ours.ilog2() as u8 - 7, 0]).await? {
             [code @ b'1'..=b'5', _] => ours.min(128 << (code - b'0')),
             _ => ours,
         };
         let gid_index = site.endpoints.first().and_then(|endpoint| endpoint.gid_index);
-        let format = match line {
-            Line::RdmaCm(_) => Format::Binary {
-                gid_offset: if perftest_version(greeting) >= Some(LONGER_BINARY_KEYS) { 40 } else { 32 },
+        let format = match line.wire {
+            Wire::RdmaCm(_) => Format::Binary {
+                gid_offset: if version >= LONGER_BINARY_KEYS { 40 } else { 32 },
                 gid_index: gid_index.map_or(-1, i32::from),
             },
-            Line::Tcp(_) if plan.rdma_cm => {
-                return Err(Failure::setup(
-                    "the perftest server was started without -R",
-                    "Give -R at both ends or at neither.",
-                ));
-            }
-            Line::Tcp(_) if gid_index.is_some() => Format::TextWithGid,
-            Line::Tcp(_) => Format::ShortText,
+            _ if plan.rdma_cm => return Err(mismatch("-R")),
+            _ if gid_index.is_some() => Format::TextWithGid,
+            _ => Format::ShortText,
         };
-        let (terms, reports_gbits) = (Terms { mtu, cycle: cycle as usize }, target.reports_gbits);
         Ok(Self {
+            peer: line.wire.addresses().map_or(([0; 4], 0).into(), |(peer, _)| peer),
             line,
-            server,
             format,
-            reports_gbits,
-            terms,
+            manner,
+            negotiates: version == ALWAYS_NEGOTIATES,
+            terms: Terms { mtu, cycle: cycle.max(page) as usize },
             barrier: Vec::new(),
             farewell: script::Farewell::default(),
         })
     }
 
-    async fn barrier(&mut self) -> Result<()> {
-        self.line.exchange_bytes(&self.barrier).await.map(drop)
+    fn decode(&self, message: &[u8]) -> Result<Record> {
+        Record::decode(message, self.format).ok_or_else(|| {
+            garbled("its keys are not in the expected form; on InfiniBand, give -x at both ends or at neither")
+        })
+    }
+
+    async fn barrier(&mut self, patience: Duration) -> Result<()> {
+        let answer = self.line.exchange_within(&self.barrier, patience).await?;
+        self.decode(&answer).map(drop)
     }
 
     /// One exchange for each QP.
@@ -138,13 +147,8 @@ impl Stock {
         for keys in ours {
             let mut peer = Keys { is_routed: keys.is_routed, ..Keys::blank(0) };
             for lane in &keys.lanes {
-                let answer = self.line.exchange_bytes(&Record::of(keys, lane).encode(self.format)).await?;
-                let garbled = || {
-                    broken(io::Error::other(
-                        "its keys are not in the expected form; on InfiniBand, give -x at both ends or at neither",
-                    ))
-                };
-                let record = Record::decode(&answer, self.format).ok_or_else(garbled)?;
+                let answer = self.line.exchange_within(&Record::of(keys, lane).encode(self.format), PATIENCE).await?;
+                let record = self.decode(&answer)?;
                 (peer.lid, peer.gid, peer.reads) = (record.lid, record.gid, record.reads);
                 peer.lanes.push(record.lane);
             }
@@ -153,40 +157,59 @@ impl Stock {
         Ok(theirs)
     }
 
-    pub async fn prepare(&mut self, plan: &Plan, crew: &mut Crew) -> Result<()> {
-        let ours = crew.keys.clone();
-        if plan.rdma_cm {
-            let blank = Keys::blank(1);
-            self.barrier = Record::of(&blank, &blank.lanes[0]).encode(self.format);
-            self.barrier().await?;
-            let listener = |keys: &Keys| Keys { listener: Some(self.server), ..Keys::blank(keys.lanes.len()) };
-            let unknown: Vec<Keys> = ours.iter().map(listener).collect();
-            crew.connect(&unknown).await?;
-            if plan.connection == Connection::Ud {
-                // A UD send needs no key, and the server may be waiting for a first one.
-                crew.aim(&unknown, Vec::new()).await?;
-                if plan.posts(Side::Server) {
-                    crew.greet(vec![Introduction::IntroduceQps; ours.len()]).await?;
-                }
+    /// Under `-R` the QPs are connected first, between two barriers that hold no keys.
+    async fn connect_through_rdma_cm(&mut self, plan: &Plan, crew: &mut Crew) -> Result<()> {
+        let (blank, is_client) = (Keys::blank(1), self.line.side == Side::Client);
+        self.barrier = Record::of(&blank, &blank.lanes[0]).encode(self.format);
+        self.barrier(PATIENCE).await?;
+        let listener = |keys: &Keys| Keys { listener: is_client.then_some(self.peer), ..Keys::blank(keys.lanes.len()) };
+        let unknown: Vec<Keys> = crew.keys.iter().map(listener).collect();
+        crew.connect(&unknown).await?;
+        if plan.connection == Connection::Ud && is_client {
+            // A UD send needs no key, and the server may be waiting for a first one.
+            crew.aim(&unknown, Vec::new()).await?;
+            if plan.posts(Side::Server) {
+                crew.greet(vec![Introduction::IntroduceQps; unknown.len()]).await?;
             }
-            self.barrier().await?;
+        }
+        self.barrier(PATIENCE).await
+    }
+
+    /// Returns the peer's keys.
+    pub async fn prepare(&mut self, plan: &Plan, crew: &mut Crew) -> Result<Vec<Keys>> {
+        let ours = crew.keys.clone();
+        if self.negotiates {
+            self.negotiate(plan, ours[0].reads).await?;
+        }
+        if plan.rdma_cm {
+            self.connect_through_rdma_cm(plan, crew).await?;
         }
         self.barrier = Record::of(&ours[0], &ours[0].lanes[0]).encode(self.format);
         let is_send = plan.test.verb() == Verb::Send;
         if plan.test.is_latency() && !is_send {
-            self.barrier().await?;
+            self.barrier(PATIENCE).await?;
         }
         let theirs = self.trade_keys(&ours).await?;
         if !plan.rdma_cm {
+            if theirs[0].lanes[0].qpn == 0 {
+                return Err(mismatch("-R"));
+            }
             crew.connect(&theirs).await?;
         }
-        if !(plan.rdma_cm && plan.connection == Connection::Ud) {
+        let is_resolved = plan.rdma_cm && plan.connection == Connection::Ud;
+        if !is_resolved || self.line.side == Side::Server {
             crew.aim(&theirs, Vec::new()).await?;
+            if is_resolved && plan.posts(Side::Server) {
+                crew.greet(vec![Introduction::AwaitIntroductions; ours.len()]).await?;
+            }
         }
         if is_send {
-            self.barrier().await?;
+            self.barrier(PATIENCE).await?;
         }
         self.trade_keys(&ours).await?;
-        if is_send { Ok(()) } else { self.barrier().await }
+        if !is_send {
+            self.barrier(PATIENCE).await?;
+        }
+        Ok(theirs)
     }
 }

@@ -1,20 +1,24 @@
 //! The steps around each run, which differ by test, and those that end the conversation.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::{Stock, line::broken};
+use super::{
+    Stock,
+    line::{FOR_EVER, PATIENCE, broken, garbled},
+    report::{self, Report},
+};
 use crate::{
     engine::{
         crew::{Crew, Progress},
-        meter::{Outcome, Tally},
+        meter::Outcome,
         plan::{Direction, Length, Plan, Side, Verb},
         ring::Command,
     },
     failure::{Failure, Result},
     peer::traffic::{Readings, Run},
-    timeline::measurement::{Figures, Measurement},
+    timeline::{measurement::Measurement, segment::Segment},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,21 +30,24 @@ enum Step {
 #[derive(Default)]
 pub struct Farewell {
     steps: &'static [Step],
-    figures: Figures,
-    peak_per_second: f64,
+    report: Report,
+    /// The peer may have good reason not to answer.
+    is_doubtful: bool,
 }
 
 /// The steps before a run, after it, and after the last run.
-fn steps(plan: &Plan, is_sweep: bool) -> [&'static [Step]; 3] {
+fn steps(plan: &Plan, side: Side, is_sweep: bool) -> [&'static [Step]; 3] {
     use Step::{Barrier as H, Report as R};
     let (both_ways, is_send) = (plan.direction == Direction::Both, plan.test.verb() == Verb::Send);
     match (plan.test.is_latency(), plan.has_arrivals()) {
         (true, true) if is_send => [&[H], &[], &[H]],
         (true, true) => [&[H], &[], &[]],
         (true, false) if plan.test.is_ping_pong() => [&[], &[], &[]],
+        (true, false) if plan.is_passive(side) => [&[], &[H], &[]],
         (true, false) => [&[], &[], &[H]],
+        (false, false) if both_ways && plan.length == Length::Endless => [&[], &[], &[]],
         (false, false) if both_ways => [&[H], if is_sweep { &[H, R] } else { &[R] }, &[H]],
-        (false, false) if plan.direction == Direction::In => [&[], &[H, R], &[H]],
+        (false, false) if plan.is_passive(side) => [&[], &[H, R], &[H]],
         (false, false) => [&[], &[], &[H, R, H]],
         (false, true) if both_ways && is_sweep => [&[H], if is_send { &[R, H] } else { &[H, R] }, &[H]],
         (false, true) if both_ways && plan.length.messages().is_some() => [&[H], &[R], &[H]],
@@ -48,37 +55,52 @@ fn steps(plan: &Plan, is_sweep: bool) -> [&'static [Step]; 3] {
     }
 }
 
-/// What a server's report says that it sent. Its bandwidth is in an unknown unit, but its message rate is not.
-fn reported(fields: [[u8; 8]; 5]) -> Option<Outcome> {
-    let (messages, millions_per_second) = (u64::from_be_bytes(fields[1]), f64::from_be_bytes(fields[4]));
-    let sent =
-        Tally { lanes: vec![messages], nanos: (messages as f64 * 1e3 / millions_per_second) as u64, whole: messages };
-    (millions_per_second > 0.0).then(|| Outcome { sent, ..Outcome::default() })
-}
-
 impl Stock {
-    /// Returns the server's own figures, where a report carried them.
-    async fn take(&mut self, steps: &[Step], patience: Duration) -> Result<Option<Outcome>> {
-        let mut theirs = None;
+    /// Only the first exchange waits for as long as `patience`. Returns the peer's report, where there was one.
+    async fn take(&mut self, steps: &[Step], mut patience: Duration) -> Result<Report> {
+        let mut theirs = Report::new();
         for step in steps {
             if *step == Step::Barrier {
-                self.line.exchange_within(&self.barrier, patience).await?;
+                self.barrier(std::mem::replace(&mut patience, PATIENCE)).await?;
                 continue;
             }
-            let Farewell { figures, peak_per_second, .. } = self.farewell;
-            let per_message =
-                f64::from(figures.size) * if self.reports_gbits { 8e-9 } else { 1.0 / f64::from(1 << 20) };
-            let per_second = figures.per_second().unwrap_or(0.0);
-            let [peak, average, rate] =
-                [peak_per_second * per_message, per_second * per_message, per_second / 1e6].map(f64::to_be_bytes);
-            let mut fields =
-                [u64::from(figures.size).to_be_bytes(), figures.messages.to_be_bytes(), peak, average, rate];
-            for field in &mut fields {
-                *field = self.line.exchange_within(field, patience).await?.first_chunk().copied().unwrap_or_default();
+            for field in &self.farewell.report {
+                let answer = self.line.exchange_within(field, std::mem::replace(&mut patience, PATIENCE)).await?;
+                theirs.extend(answer.first_chunk::<8>());
             }
-            theirs = reported(fields);
         }
         Ok(theirs)
+    }
+
+    /// Sees our engines to the end of their run. Returns whether it was cut short, too.
+    async fn follow(
+        &mut self,
+        crew: &mut Crew,
+        run: &mut Run,
+        readings: &mut Readings,
+    ) -> (Vec<Outcome>, Option<Failure>, bool) {
+        /// A stock peer leaves when its own count or timer ends, which may be a moment before ours.
+        const GRACE: Duration = Duration::from_secs(1);
+        let (mut failure, mut left_at, mut was_halted) = (None, None, false);
+        loop {
+            tokio::select! {
+                progress = crew.progress() => match progress {
+                    Progress::Sample(sample) => readings.add_own(sample),
+                    Progress::Sent(_) => {}
+                    Progress::Failed(reason) => failure = failure.or(Some(reason)),
+                    Progress::Finished(outcomes) => return (outcomes, failure, was_halted),
+                },
+                command = run.next_halt() => {
+                    was_halted = true;
+                    crew.command(command);
+                }
+                () = self.line.wire.closed(), if left_at.is_none() => left_at = Some(Instant::now()),
+                () = sleep_until(left_at.unwrap_or_else(Instant::now) + GRACE), if left_at.is_some() && failure.is_none() => {
+                    failure = Some(broken(std::io::ErrorKind::UnexpectedEof.into()));
+                    crew.command(Command::Abort);
+                }
+            }
+        }
     }
 
     pub async fn run(
@@ -87,72 +109,64 @@ impl Stock {
         mut run: Run,
         length: Length,
     ) -> Result<(Measurement, Option<Failure>)> {
-        /// A stock server leaves when its own count or timer ends, which may be a moment before ours.
-        const GRACE: Duration = Duration::from_secs(1);
-        const PATIENCE: Duration = Duration::from_secs(30);
         let segment = run.segment.clone();
-        let plan = &segment.plan;
-        let [before, after, last] = steps(plan, segment.sweep.is_some());
-        self.take(before, PATIENCE).await?;
+        let (plan, side, is_warm_up) = (&segment.plan, segment.side, run.feed.is_none());
+        let [before, after, last] =
+            if is_warm_up { Default::default() } else { steps(plan, side, segment.sweep.is_some()) };
+        // The peer may still be busy with the previous size, or with its warm-up.
+        self.take(before, if segment.index > 0 { 10 * PATIENCE } else { PATIENCE }).await?;
         crew.start(run.order(length));
-        let (mut readings, mut failure, mut left_at, mut was_halted) = (Readings::new(&run), None, None, false);
-        let ours = loop {
-            tokio::select! {
-                progress = crew.progress() => match progress {
-                    Progress::Sample(sample) => readings.add_own(sample),
-                    Progress::Sent(_) => {}
-                    Progress::Failed(reason) => failure = failure.or(Some(reason)),
-                    Progress::Finished(outcomes) => break outcomes,
-                },
-                command = run.next_halt() => {
-                    was_halted = true;
-                    crew.command(command);
-                }
-                () = self.line.closed(), if left_at.is_none() => left_at = Some(Instant::now()),
-                () = sleep_until(left_at.unwrap_or_else(Instant::now) + GRACE), if left_at.is_some() && failure.is_none() => {
-                    failure = Some(broken(std::io::ErrorKind::UnexpectedEof.into()));
-                    crew.command(Command::Abort);
-                }
-            }
-        };
+        let mut readings = Readings::new(&run);
+        let (ours, failure, was_halted) = self.follow(crew, &mut run, &mut readings).await;
         let alone = readings.measure(&ours, &[], failure.is_none());
-        let own_stream = alone.streams.iter().find(|stream| stream.direction == Direction::Out);
-        let figures = own_stream.map_or(alone.total, |stream| stream.total);
-        let peak = alone.peak_and_worst().filter(|_| plan.direction == Direction::Out).map(|(peak, _)| peak.per_second);
-        // A server that counts for itself will not be ready for the next step of a run that we cut short.
-        let is_abandoned = failure.is_some() || (was_halted && plan.keeps_perftest_busy());
+        let sent = alone.streams.iter().find(|stream| stream.direction == segment.own_direction());
+        // A peer that counts for itself will not be ready for the next step of a run that we cut short.
+        let is_abandoned = failure.is_some() || (was_halted && plan.keeps_perftest_busy(side));
         self.farewell = Farewell {
             steps: if is_abandoned { &[] } else { last },
-            figures,
-            peak_per_second: peak.or(figures.per_second()).unwrap_or(0.0),
+            report: report::encode(sent, &self.manner),
+            is_doubtful: was_halted || !plan.is_reliable(),
         };
         if is_abandoned {
             return Ok((alone, failure));
         }
-        // Where the server posts and we see nothing of it, its run may be of any length.
-        let waits_on_server = plan.posts(Side::Server) && !plan.has_arrivals();
+        // Where the peer posts and we see nothing of it, its run may be of any length.
+        let waits_on_peer = plan.posts(side.other()) && !plan.has_arrivals();
         let taken = tokio::select! {
-            taken = self.take(after, if waits_on_server { Duration::from_secs(1 << 30) } else { PATIENCE }) => taken,
+            taken = self.take(after, if waits_on_peer { FOR_EVER } else { PATIENCE }) => taken,
             _ = run.next_halt() => {
                 self.farewell.steps = &[];
-                Ok(None)
+                Ok(Report::new())
             }
         };
         Ok(match taken {
-            Ok(Some(theirs)) if !plan.has_arrivals() => {
-                (Measurement::new(segment.clone(), &ours, &[theirs], alone.extremes, true), None)
-            }
-            taken => (alone, taken.err()),
+            // The report of an endless run that was interrupted holds no data.
+            Ok(theirs) if theirs.is_empty() || plan.has_arrivals() || length == Length::Endless => (alone, None),
+            Ok(theirs) => match report::decode(&theirs) {
+                Some((size, theirs)) if size == plan.size || plan.is_passive(side) => {
+                    let segment = Arc::new(Segment { plan: Plan { size, ..plan.clone() }, ..(*segment).clone() });
+                    (Measurement::new(segment, &ours, &theirs, alone.extremes, true), None)
+                }
+                Some(_) => (alone, Some(crate::peer::agreement::mismatch("-s"))),
+                None => {
+                    (Measurement { is_complete: false, ..alone }, Some(garbled("its report holds no possible figures")))
+                }
+            },
+            Err(failure) => (Measurement { is_complete: !waits_on_peer, ..alone }, Some(failure)),
         })
     }
 
-    /// Our figures are complete by now, so a server that does not play along changes nothing.
-    pub async fn say_goodbye(&mut self) {
-        let steps = self.farewell.steps;
-        if self.take(steps, Duration::from_secs(4)).await.is_ok() {
-            // Let it acknowledge our last message, and close first, so that neither side sees an error.
-            let _ = timeout(Duration::from_millis(250), self.line.closed()).await;
-            sleep(Duration::from_millis(20)).await;
-        }
+    pub async fn say_goodbye(&mut self) -> Result<()> {
+        /// A stock receiver that has lost a message waits for a minute, and then leaves without a word.
+        const DOUBTFUL_PATIENCE: Duration = Duration::from_secs(5);
+        let Farewell { steps, is_doubtful, .. } = self.farewell;
+        match self.take(steps, if is_doubtful { DOUBTFUL_PATIENCE } else { PATIENCE }).await {
+            Err(_) if is_doubtful => return Ok(()),
+            taken => taken?,
+        };
+        // Let it acknowledge our last message, and close first, so that neither side sees an error.
+        let _ = timeout(Duration::from_millis(250), self.line.wire.drain()).await;
+        sleep(Duration::from_millis(20)).await;
+        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use std::{
 };
 
 use rdma_sys::{rdma_cm_event_type as kind, *};
-use rustix::net::addr::SocketAddrArg;
+use rustix::net::{SocketAddrAny, addr::SocketAddrArg};
 
 use super::{Owned, Plain, destructor, device::name_of, domain::Route, qp::Qp, status};
 use crate::{
@@ -41,6 +41,7 @@ struct Event {
     status: i32,
     id: *mut rdma_cm_id,
     ud: rdma_ud_param,
+    connection: rdma_conn_param,
 }
 
 /// What a UD client learns of its server.
@@ -52,13 +53,14 @@ pub struct DatagramPeer {
 impl Channel {
     fn next(&self, limit: Duration) -> io::Result<Option<Event>> {
         let mut event = ptr::null_mut();
-        // SAFETY: the channel is live, and the event is read only before it is acknowledged. Any bits are a valid `ud`.
+        // SAFETY: the channel is live, and the event is read only before it is acknowledged. Any bits are valid parameters.
         unsafe {
             if !wait_readable(BorrowedFd::borrow_raw((*self.0.raw()).fd), limit)? {
                 return Ok(None);
             }
             status(rdma_get_cm_event(self.0.raw(), &mut event))?;
-            let copy = Event { kind: (*event).event, status: (*event).status, id: (*event).id, ud: (*event).param.ud };
+            let (ud, connection) = ((*event).param.ud, (*event).param.conn);
+            let copy = Event { kind: (*event).event, status: (*event).status, id: (*event).id, ud, connection };
             rdma_ack_cm_event(event);
             Ok(Some(copy))
         }
@@ -129,10 +131,10 @@ impl Id {
         }
     }
 
-    /// Listens on a free port of this address, and returns the port too.
-    pub fn listen(address: IpAddr, is_datagram: bool) -> io::Result<(Self, u16)> {
+    /// Returns the port too, for an address that leaves it open.
+    pub fn listen(address: SocketAddr, is_datagram: bool) -> io::Result<(Self, u16)> {
         let listener = Self::new(None, is_datagram)?;
-        let (id, mut address) = (listener.id.raw(), SocketAddr::new(address, 0).as_any());
+        let (id, mut address) = (listener.id.raw(), address.as_any());
         // SAFETY: the identifier is live, and the address outlives the call.
         unsafe {
             status(rdma_bind_addr(id, address.as_mut_ptr().cast()))?;
@@ -196,22 +198,37 @@ impl Id {
         Ok(None)
     }
 
-    /// Accepts a listener's next request for this QP.
-    pub fn accept(&self, qp: &Qp, reads: u8, path: &Path) -> io::Result<Self> {
-        let request = loop {
+    /// A listener's next request.
+    pub fn await_request(&self) -> io::Result<Request> {
+        loop {
             let event = self.channel.expect(&[kind::RDMA_CM_EVENT_CONNECT_REQUEST, kind::RDMA_CM_EVENT_ESTABLISHED])?;
             if event.kind == kind::RDMA_CM_EVENT_CONNECT_REQUEST {
-                break event;
+                return self.request_in(&event);
             }
-        };
-        let mut accepted = self.channel.adopt(request.id, self.is_datagram)?;
-        if !self.is_datagram {
-            qp.follow(request.id, path)?;
         }
-        // SAFETY: the identifier is live.
-        status(unsafe { rdma_accept(request.id, &mut parameters(qp, reads, path)) })?;
-        accepted.is_connected = !self.is_datagram;
-        Ok(accepted)
+    }
+
+    /// The same, without waiting.
+    pub fn pending_request(&self) -> io::Result<Option<Request>> {
+        let event =
+            self.channel.next(Duration::ZERO)?.filter(|event| event.kind == kind::RDMA_CM_EVENT_CONNECT_REQUEST);
+        event.map(|event| self.request_in(&event)).transpose()
+    }
+
+    fn request_in(&self, event: &Event) -> io::Result<Request> {
+        let reads = event.connection.responder_resources.min(event.connection.initiator_depth);
+        Ok(Request { id: self.channel.adopt(event.id, self.is_datagram)?, reads })
+    }
+
+    /// The peer's address and ours, once the route is known.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        // SAFETY: the identifier is live, and each address lies in storage of the full size.
+        let [peer, own] = unsafe {
+            let route = &(*self.id.raw()).route.addr;
+            [(&raw const route.dst_addr_union).cast(), (&raw const route.src_addr_union).cast()]
+                .map(|address| SocketAddrAny::read(address, size_of::<libc::sockaddr_in6>() as _))
+        };
+        peer.try_into().ok().zip(own.try_into().ok())
     }
 
     pub fn peer_has_left(&mut self) -> bool {
@@ -219,6 +236,24 @@ impl Id {
         self.was_left |=
             event.map_or(true, |event| event.is_some_and(|event| event.kind == kind::RDMA_CM_EVENT_DISCONNECTED));
         self.was_left
+    }
+}
+
+/// A client that waits to be accepted.
+pub struct Request {
+    pub id: Id,
+    reads: u8,
+}
+
+impl Request {
+    pub fn accept(mut self, qp: &Qp, reads: u8, path: &Path) -> io::Result<Id> {
+        if !self.id.is_datagram {
+            qp.follow(self.id.id.raw(), path)?;
+        }
+        // SAFETY: the identifier is live.
+        status(unsafe { rdma_accept(self.id.id.raw(), &mut parameters(qp, reads.min(self.reads), path)) })?;
+        self.id.is_connected = !self.id.is_datagram;
+        Ok(self.id)
     }
 }
 

@@ -96,6 +96,11 @@ impl CompletionQueue {
         Ok(Self { cq, is_extended, batches: !domain.device.is_soft_roce, scratch })
     }
 
+    pub fn with_batch(mut self, most: Option<usize>) -> Self {
+        self.scratch = (0..most.unwrap_or(POLL_BATCH).clamp(1, POLL_BATCH)).map(|_| ibv_wc::zeroed()).collect();
+        self
+    }
+
     /// Asks for an event at the next completion.
     pub fn arm(&mut self) -> io::Result<()> {
         // SAFETY: the queue is live.
@@ -108,8 +113,8 @@ impl CompletionQueue {
         if self.is_extended {
             return self.poll_extended::<RECEIVES>(each);
         }
-        // SAFETY: the queue is live, and the scratch array has `POLL_BATCH` entries.
-        let count = unsafe { ibv_poll_cq(self.cq.raw(), POLL_BATCH as i32, self.scratch.as_mut_ptr()) };
+        // SAFETY: the queue is live, and the scratch array has that many entries.
+        let count = unsafe { ibv_poll_cq(self.cq.raw(), self.scratch.len() as i32, self.scratch.as_mut_ptr()) };
         let count = usize::try_from(count).map_err(|_| PollError::Broken)?;
         for wc in &self.scratch[..count] {
             if wc.status != ibv_wc_status::IBV_WC_SUCCESS {
@@ -125,10 +130,10 @@ impl CompletionQueue {
     #[inline(always)]
     fn poll_extended<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<usize, PollError> {
         let cq: *mut ibv_cq_ex = self.cq.raw().cast();
-        let mut count = 0;
+        let (mut count, most) = (0, self.scratch.len());
         // SAFETY: the queue was made as an extended one with these fields, and every started poll is ended.
         unsafe {
-            while count < POLL_BATCH {
+            while count < most {
                 match ibv_start_poll(cq, &mut ibv_poll_cq_attr { comp_mask: 0 }) {
                     0 => {}
                     libc::ENOENT => break,
@@ -148,7 +153,7 @@ impl CompletionQueue {
                     }
                     each(completion);
                     count += 1;
-                    match if self.batches && count < POLL_BATCH { ibv_next_poll(cq) } else { libc::ENOENT } {
+                    match if self.batches && count < most { ibv_next_poll(cq) } else { libc::ENOENT } {
                         0 => {}
                         libc::ENOENT => break,
                         _ => {

@@ -6,6 +6,7 @@ use std::{
     mem::offset_of,
     net::Ipv6Addr,
     os::fd::BorrowedFd,
+    path::PathBuf,
     sync::Arc,
     time::Duration,
 };
@@ -40,6 +41,8 @@ pub struct Device {
     pub is_iwarp: bool,
     pub limits: Limits,
     pub(super) is_soft_roce: bool,
+    /// Its character device's folder in sysfs, which goes first when the driver begins to remove it.
+    node: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy)]
@@ -126,10 +129,22 @@ impl Device {
                     completion_vectors: (*context.raw()).num_comp_vectors as u32,
                 };
                 let is_iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
-                Ok(Self { context, name, is_iwarp, limits, is_soft_roce: facts.vendor_id == SOFT_ROCE_VENDOR })
+                let node = PathBuf::from(&*CStr::from_ptr((*device).dev_path.as_ptr()).to_string_lossy());
+                Ok(Self {
+                    node: node.exists().then_some(node),
+                    context,
+                    name,
+                    is_iwarp,
+                    limits,
+                    is_soft_roce: facts.vendor_id == SOFT_ROCE_VENDOR,
+                })
             }
         };
         each_device(|device, name| (*name == *wanted).then(|| open(device, name))).pop()
+    }
+
+    pub fn is_being_removed(&self) -> bool {
+        self.node.as_ref().is_some_and(|node| !node.exists())
     }
 
     pub fn port(&self, port: u8) -> io::Result<PortAttributes> {

@@ -1,0 +1,191 @@
+//! perftest's defaults, and its habit of letting one option override another. Callers rely on both.
+
+use std::time::Duration;
+
+use rustix::thread::sched_setaffinity;
+
+use super::grammar::{Options, OwnOptions};
+use crate::{
+    app::{
+        request::{Request, read_payload},
+        settings::{Settings, fields, perftest_spelling},
+        shaping::Shaping,
+    },
+    engine::{
+        POLL_BATCH, cores,
+        placement::Home,
+        plan::{Length, Plan, Side, Test, Verb},
+        rules::{MTUS, exclude, require},
+    },
+    failure::{Failure, Result},
+    report::classic::Style,
+    units,
+};
+
+const USUAL_PERIOD: Duration = Duration::from_secs(5);
+const MOST_UNRELIABLE_RECEIVES: u64 = 16000;
+
+pub struct Job {
+    pub request: Request,
+    pub style: Style,
+    pub shaping: Shaping,
+    pub counters: Vec<String>,
+    /// The options that have no effect, and why.
+    pub notes: Vec<String>,
+}
+
+fn is_unreliable(settings: &Settings) -> bool {
+    settings.has("mcg") || ["UC", "UD"].iter().any(|kind| settings.get("connection").eq_ignore_ascii_case(kind))
+}
+
+/// Takes away the options that perftest passes over in silence, and says so.
+fn drop_overridden(test: Test, settings: &mut Settings) -> Vec<String> {
+    let has = |name: &str| settings.has(name);
+    let has_arrivals =
+        test.verb() == Verb::Send || has("write-with-imm") || (has("verify") && test.verb() == Verb::Write);
+    let is_odd_mtu = units::parse_size(settings.get("mtu")).is_ok_and(|mtu| !MTUS.map(u64::from).contains(&mtu));
+    let path = ["mtu", "sl", "pkey-index", "tclass", "flow-label", "hop-limit", "gid-index", "dlid"];
+    let rules: [(bool, &[&str], &str); 16] = [
+        (has("run-infinitely"), &["all", "iters", "margin"], "with --run_infinitely"),
+        (has("duration"), &["iters"], "with -D"),
+        (!has("duration"), &["margin"], "without -D"),
+        (!has("duration") && !has("run-infinitely"), &["cpu-util"], "without -D"),
+        (has("all") && !has("run-infinitely"), &["size"], "with -a"),
+        (!has_arrivals, &["rx-depth"], "on a test that posts no receives"),
+        (test.is_latency(), &["tx-depth", "cq-mod"], "on a latency test"),
+        (has_arrivals || test.is_ping_pong(), &["perform-warm-up"], "where the other end counts the messages"),
+        (is_unreliable(settings), &["qp-timeout", "retry-count"], "on UC and UD, which never retry"),
+        (has("rdma-cm"), &path, "with -R, where rdma_cm chooses the path and -T its class"),
+        (is_odd_mtu, &["mtu"], "unless it is 256, 512, 1024, 2048 or 4096"),
+        (has("dualport"), &["ib-port"], "with -O"),
+        (has("bidirectional"), &["reversed"], "with -b"),
+        (!has("bidirectional"), &["report-both"], "without -b"),
+        (!has("mcg"), &["MGID"], "without -g"),
+        (!has("rate-limit"), &["rate-units"], "without --rate_limit"),
+    ];
+    let mut notes = Vec::new();
+    for (_, names, when) in rules.into_iter().filter(|(applies, ..)| *applies) {
+        for field in fields().filter(|field| names.contains(&field.name())) {
+            notes.extend(
+                settings.has(field.name()).then(|| format!("{} has no effect {when}", field.flag(perftest_spelling))),
+            );
+            settings.set(field.name(), "");
+        }
+    }
+    notes
+}
+
+/// What perftest does where an option is left out, and where one is more than another allows.
+fn fill_in(test: Test, settings: &mut Settings) {
+    let number = |settings: &Settings, name: &str| settings.get(name).parse::<u64>().ok();
+    let is_counted = !settings.has("duration") && !settings.has("run-infinitely");
+    let count = is_counted.then(|| number(settings, "iters").unwrap_or(test.default_count()));
+    let usual = Plan::new(test);
+    if !test.is_latency() {
+        let list = number(settings, "post-list").unwrap_or(1);
+        let depth = number(settings, "tx-depth").unwrap_or(list.max(usual.tx_depth.into()));
+        let depth = count.map_or(depth, |count| depth.min(count.max(list)));
+        settings.set("tx-depth", &depth.to_string());
+        let moderation = number(settings, "cq-mod").map(|every| every.min(depth).to_string());
+        settings.set("cq-mod", &moderation.unwrap_or_default());
+    }
+    // iWARP's credits work only where both ends arrive at the same depth.
+    if (test.verb() == Verb::Send || settings.has("write-with-imm")) && settings.get("ib-dev") != "tcp" {
+        let mut depth = number(settings, "rx-depth").unwrap_or(usual.rx_depth.into()).min(count.unwrap_or(u64::MAX));
+        if let Some(count) = count.filter(|_| depth == 512 && is_unreliable(settings) && !settings.has("verify")) {
+            depth = count.min(MOST_UNRELIABLE_RECEIVES);
+        }
+        depth += if settings.has("all") { 0 } else { depth % 2 };
+        settings.set("rx-depth", &depth.max(number(settings, "recv-post-list").unwrap_or(0)).to_string());
+    }
+    let seconds = units::parse_time(settings.get("duration"), Duration::from_secs(1)).ok().map(|time| time.as_secs());
+    if let Some(seconds) = seconds.filter(|_| !settings.has("margin") && !settings.has("run-infinitely")) {
+        settings.set("margin", &(seconds / 4).to_string());
+    }
+    let chooses_port = ["ib-port", "rdma-cm", "comm-rdma-cm", "dualport"].iter().any(|name| settings.has(name));
+    if !chooses_port && settings.get("ib-dev") != "tcp" {
+        settings.set("ib-port", "1");
+    }
+}
+
+impl OwnOptions {
+    fn apply(&self, request: &mut Request, notes: &mut Vec<String>) -> Result<()> {
+        let Request { plan, placement, target, side, length, .. } = request;
+        let limits = [(self.limit_bw.is_some(), "-w"), (self.limit_msgrate.is_some(), "-y")];
+        exclude((plan.test.is_latency(), "a latency test"), &limits, "it judges bandwidth")?;
+        let is_group_receiver =
+            plan.multicast.is_some() && !plan.posts(*side) && *side == Side::Server && *length == Some(Length::Endless);
+        require(
+            (is_group_receiver, "an ib_send_bw server with -g and --run_infinitely"),
+            &[(self.connectionless, "--connectionless")],
+        )?;
+        if self.rate_limit_type.as_ref().is_some_and(|kind| !kind.eq_ignore_ascii_case("SW")) {
+            return Err(Failure::usage(
+                "this --rate_limit_type cannot be honoured: this build paces in software only",
+                "Give SW.",
+            ));
+        }
+        placement.poll_batch = self.cqe_poll.map(usize::from);
+        if placement.poll_batch > Some(POLL_BATCH) {
+            notes.push(format!("--cqe_poll has no effect above {POLL_BATCH}"));
+        }
+        placement.home = match self.numa_node {
+            Some(node) if !placement.sysfs.join(format!("devices/system/node/node{node}")).exists() => {
+                return Err(Failure::usage(format!("this host has no NUMA node {node}"), "`lscpu` lists its nodes."));
+            }
+            Some(node) => Home::Node(node),
+            None if self.disable_numa => Home::Anywhere,
+            None => Home::NearDevice,
+        };
+        (target.is_connectionless, target.manner.forbids_reordering) = (self.connectionless, self.no_enhanced_reorder);
+        self.pin_cores.as_ref().map_or(Ok(()), |list| {
+            sched_setaffinity(None, &cores::mask_of(list.0.iter().copied())).map_err(|error| {
+                Failure::usage(
+                    format!("cannot run on the cores of --pin_cores: {error}"),
+                    "`lscpu` lists this host's cores.",
+                )
+            })
+        })
+    }
+}
+
+impl Job {
+    pub fn new(Options { test, mut settings, mut shaping, own }: Options) -> Result<Self> {
+        settings.set("verify", if own.data_validation { "true" } else { "" });
+        let mut notes = drop_overridden(test, &mut settings);
+        if test.is_latency() && settings.has("duration") && (shaping.report_histogram || shaping.report_unsorted) {
+            notes.push("-H and -U have no effect with -D".to_owned());
+            (shaping.report_histogram, shaping.report_unsorted) = (false, false);
+        }
+        fill_in(test, &mut settings);
+        // Callers give both ends the same options, also those that only one end can act on.
+        let payload = settings.get("payload-file-path").to_owned();
+        if !own.data_validation && test.verb() != Verb::Atomic {
+            settings.set("payload-file-path", "");
+        }
+        let side = if settings.has("host") { Side::Client } else { Side::Server };
+        if side == Side::Server {
+            settings.set("host", "the client");
+        }
+        let mut request = Request { side, ..settings.request(&own.sysfs_root)? };
+        request.target.host.take_if(|_| side == Side::Server);
+        request.placement.payload = (!payload.is_empty()).then(|| read_payload(payload.as_ref())).transpose()?;
+        (request.placement.settles_for_less, request.plan.endures) = (true, false);
+        own.apply(&mut request, &mut notes)?;
+        let is_endless = request.length == Some(Length::Endless);
+        exclude(
+            (is_endless, "--run_infinitely"),
+            &[(settings.has("report-per-port"), "--report-per-port")],
+            "a port's share is known at the end",
+        )?;
+        let style = Style {
+            each_direction: settings.has("report-both"),
+            each_port: settings.has("report-per-port"),
+            with_cpu: settings.has("cpu-util"),
+            least_bandwidth: own.limit_bw,
+            least_millions: own.limit_msgrate,
+            ..shaping.style(&mut request, USUAL_PERIOD)?
+        };
+        Ok(Self { request, style, shaping, counters: own.report_counters, notes })
+    }
+}

@@ -1,0 +1,38 @@
+//! `links`: puts perftest's names in a folder, as links to this binary.
+
+use std::{
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+};
+
+use super::Program;
+use crate::failure::{Failure, Result};
+
+/// Makes all of them or, where a name is taken, none. Returns what to tell the user.
+pub fn make(folder: &Path) -> Result<String> {
+    let failed = |error: std::io::Error| {
+        Failure::setup(
+            format!("cannot make links in {}: {error}", folder.display()),
+            "Name a folder that you may write to.",
+        )
+    };
+    let binary = std::env::current_exe().map_err(failed)?;
+    let missing: Vec<PathBuf> = Program::all()
+        .map(|program| folder.join(program.name()))
+        .filter(|link| fs::canonicalize(link).ok().as_ref() != Some(&binary))
+        .collect();
+    if let Some(taken) = missing.iter().find(|link| link.symlink_metadata().is_ok()) {
+        let hint = "Name a folder of their own, and put it first in PATH.";
+        return Err(Failure::setup(format!("{} exists, and is never replaced", taken.display()), hint));
+    }
+    fs::create_dir_all(folder)
+        .and_then(|()| missing.iter().try_for_each(|link| symlink(&binary, link)))
+        .map_err(failed)?;
+    Ok(format!(
+        "perftest's {} names in {} now lead to {}.\n",
+        Program::all().count(),
+        folder.display(),
+        binary.display()
+    ))
+}

@@ -1,0 +1,193 @@
+//! `run_perftest_loopback` and `run_perftest_multi_devices`, which start several tests at once.
+
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    process::{Output, Stdio},
+    time::Duration,
+};
+
+use clap::Parser;
+use futures_util::future::join_all;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
+use tokio::{
+    process::Command,
+    time::{Instant, sleep, timeout},
+};
+
+use super::Program;
+use crate::{
+    app::{
+        cli::with_hyphens,
+        options::{Cores, core_list},
+        signals::Endings,
+        system_failure, write_out,
+    },
+    engine::cores::mask_of,
+    failure::{Failure, Result},
+};
+
+const FIRST_PORT: u16 = 15000;
+/// How long a client keeps trying for a server that is not listening yet.
+const SERVER_START: Duration = Duration::from_secs(10);
+
+/// Run a test's server and client on this host.
+#[derive(Parser)]
+#[command(name = "run_perftest_loopback", no_binary_name = true, version)]
+struct Loopback {
+    #[arg(value_parser = core_list)]
+    server_core: Cores,
+    #[arg(value_parser = core_list)]
+    client_core: Cores,
+    /// The test and its options, without a host
+    #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
+    command: Vec<OsString>,
+}
+
+/// Run one test on each of several devices at once, on ports from 15000.
+#[derive(Parser)]
+#[command(name = "run_perftest_multi_devices", no_binary_name = true, version)]
+struct MultiDevices {
+    /// The devices, as a,b
+    #[arg(short, long, required = true, value_delimiter = ',')]
+    devices: Vec<String>,
+    /// The test and its options, in quotes
+    #[arg(short = 'C', long)]
+    cmd: String,
+    /// A core for each device
+    #[arg(short, long, value_parser = core_list)]
+    cores: Option<Cores>,
+    /// A port for each device
+    #[arg(short, long, value_delimiter = ',')]
+    ib_ports: Vec<u8>,
+    /// A GID index for each device
+    #[arg(short = 'x', long, value_delimiter = ',')]
+    gid_indexes: Vec<u8>,
+    /// The host of the servers. Without it, these are the servers
+    #[arg(short, long)]
+    remote: Option<String>,
+}
+
+/// One process, which ends when this is dropped.
+struct Start {
+    words: Vec<OsString>,
+    cores: Vec<usize>,
+}
+
+impl Start {
+    /// A bare perftest name is this binary; anything else is run as it is written.
+    async fn run(&self, stdout: Stdio) -> Result<Output> {
+        let name = &self.words[0];
+        let failed = |error: io::Error| {
+            Failure::setup(
+                format!("cannot start {} on cores {:?}: {error}", name.display(), self.cores),
+                "Check the command and the cores.",
+            )
+        };
+        let mut command = match Program::named(name) {
+            Some(_) => Command::new(std::env::current_exe().map_err(failed)?),
+            None => Command::new(name),
+        };
+        command.arg0(name).args(&self.words[1..]).stdout(stdout).stderr(Stdio::piped()).kill_on_drop(true);
+        // A child inherits the mask of the thread that starts it.
+        let own = sched_getaffinity(None).map_err(|error| failed(error.into()))?;
+        let mask = if self.cores.is_empty() { own } else { mask_of(self.cores.iter().copied()) };
+        let child = sched_setaffinity(None, &mask).map_err(io::Error::from).and_then(|()| command.spawn());
+        let _ = sched_setaffinity(None, &own);
+        child.map_err(failed)?.wait_with_output().await.map_err(failed)
+    }
+
+    async fn run_client(&self) -> Result<Output> {
+        let deadline = Instant::now() + SERVER_START;
+        loop {
+            let output = self.run(Stdio::inherit()).await?;
+            if Instant::now() > deadline
+                || !String::from_utf8_lossy(&output.stderr).contains("Unable to init the socket connection")
+            {
+                return Ok(output);
+            }
+            sleep(Duration::from_millis(50)).await;
+        }
+    }
+}
+
+/// Passes on what the processes said, and returns the exit code of them all.
+fn conclude(outputs: impl IntoIterator<Item = Output>) -> u8 {
+    outputs.into_iter().fold(0, |code, output| {
+        let _ = (io::stdout().write_all(&output.stdout), io::stderr().write_all(&output.stderr));
+        code | u8::from(!output.status.success())
+    })
+}
+
+/// Parses the arguments, and does the work unless a signal comes first.
+async fn with_options<T: Parser>(
+    arguments: impl Iterator<Item = OsString>,
+    work: impl AsyncFnOnce(T) -> Result<u8>,
+) -> Result<u8> {
+    let options = match T::try_parse_from(arguments) {
+        Ok(options) => options,
+        Err(error) if error.use_stderr() => return error.print().map(|()| 1).map_err(system_failure),
+        Err(help) => return write_out(&help.to_string()),
+    };
+    let mut endings = Endings::listen().map_err(system_failure)?;
+    tokio::select! {
+        code = work(options) => code,
+        () = endings.next() => Err(Failure::setup("the tests were interrupted", "Run them again.")),
+    }
+}
+
+pub async fn loopback(arguments: &[OsString]) -> Result<u8> {
+    with_options(arguments.iter().cloned(), async |Loopback { server_core, client_core, command }| {
+        let client = Start { words: [&command[..], &["localhost".into()]].concat(), cores: client_core.0 };
+        let server = Start { words: command, cores: server_core.0 };
+        let (mut server, mut client) =
+            (std::pin::pin!(server.run(Stdio::piped())), std::pin::pin!(client.run_client()));
+        // Once one has failed, the other may be waiting for what will never come.
+        let patience = |first: &Output| if first.status.success() { Duration::MAX } else { Duration::from_secs(2) };
+        let outputs = tokio::select! {
+            first = &mut client => {
+                let first = first?;
+                let server = timeout(patience(&first), server).await.ok().transpose()?;
+                [Some(first), server]
+            }
+            first = &mut server => {
+                let first = first?;
+                [timeout(patience(&first), client).await.ok().transpose()?, Some(first)]
+            }
+        };
+        Ok(conclude(outputs.into_iter().flatten()))
+    })
+    .await
+}
+
+pub async fn multi_devices(arguments: &[OsString]) -> Result<u8> {
+    with_options(arguments.iter().cloned().map(with_hyphens), async |options: MultiDevices| {
+        let MultiDevices { devices, cmd, cores, ib_ports, gid_indexes, remote } = options;
+        let cores = cores.map(|cores| cores.0).unwrap_or_default();
+        let lists = [("--cores", cores.len()), ("--ib_ports", ib_ports.len()), ("--gid_indexes", gid_indexes.len())];
+        if let Some((option, len)) = lists.into_iter().find(|(_, len)| ![0, devices.len()].contains(len)) {
+            return Err(Failure::usage(
+                format!("{option} has {len} values for {} devices", devices.len()),
+                "Give one for each.",
+            ));
+        }
+        let command = shlex::split(&cmd).filter(|words| !words.is_empty());
+        let command = command
+            .ok_or_else(|| Failure::usage("--cmd is no command", "Write it as --cmd \"ib_write_bw -s 4096\"."))?;
+        let run = async |(nth, device): (usize, &String)| {
+            let own = [
+                Some(format!("--ib-dev={device}")),
+                Some(format!("--port={}", usize::from(FIRST_PORT) + nth)),
+                ib_ports.get(nth).map(|port| format!("--ib-port={port}")),
+                gid_indexes.get(nth).map(|index| format!("--gid-index={index}")),
+                remote.as_ref().map(|_| "--".to_owned()),
+                remote.clone(),
+            ];
+            let words = command.iter().cloned().chain(own.into_iter().flatten()).map(OsString::from).collect();
+            let start = Start { words, cores: cores.get(nth).copied().into_iter().collect() };
+            if remote.is_some() { start.run_client().await } else { start.run(Stdio::inherit()).await }
+        };
+        Ok(conclude(join_all(devices.iter().enumerate().map(run)).await.into_iter().collect::<Result<Vec<Output>>>()?))
+    })
+    .await
+}

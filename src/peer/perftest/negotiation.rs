@@ -1,0 +1,82 @@
+//! The record in which perftest 6.28 states its options, whatever its peer's version. Both ends' must be equal.
+
+use std::time::Duration;
+
+use super::{
+    Manner, Stock,
+    line::{PATIENCE, garbled},
+};
+use crate::{
+    engine::plan::{AtomicKind, Connection, Length, Plan, Side, Verb},
+    failure::{Failure, Result},
+};
+
+/// A build without mlx5dv leaves out the last eight bytes.
+const SHORT: usize = 312;
+const LONG: usize = 320;
+const MOST_READS_OFFSET: usize = 224;
+
+/// Each field's offset, width and value, and the option that sets it.
+fn fields(plan: &Plan, manner: &Manner) -> [(usize, usize, u64, &'static str); 16] {
+    let is_endless = plan.length == Length::Endless;
+    let duration = plan.length.nanos().map(Duration::from_nanos).or(manner.period);
+    let connection = match plan.connection {
+        Connection::Rc => 0,
+        Connection::Uc => 1,
+        Connection::Ud => 2,
+    };
+    let verb = match plan.test.verb() {
+        Verb::Send => u64::from(plan.immediate),
+        Verb::Write => 2 + u64::from(plan.immediate),
+        Verb::Read => 4,
+        Verb::Atomic => 5,
+    };
+    let adds = plan.test.verb() == Verb::Atomic && plan.atomic == AtomicKind::FetchAndAdd;
+    let count = plan.length.messages().unwrap_or(if duration.is_some() { 0 } else { plan.test.default_count() });
+    [
+        (8, 4, verb, "the verb or its immediate"),
+        (12, 4, (!plan.test.is_latency()).into(), "the kind of test"),
+        (0, 4, if is_endless { 2 } else { manner.sweeps.into() }, "-a or --run_infinitely"),
+        (4, 4, connection, "-c"),
+        (16, 4, adds.into(), "-A"),
+        (20, 4, (is_endless || duration.is_some()).into(), "-D"),
+        (24, 4, (!manner.reports_gbits).into(), "--report_gbits"),
+        (32, 8, plan.size.into(), "-s"),
+        (40, 8, count, "-n"),
+        (48, 4, 0, "--aes_xts"),
+        (52, 4, plan.qps.into(), "-q"),
+        (56, 4, duration.map_or(5, |time| time.as_secs()), "-D"),
+        (60, 4, manner.may_use_rdma_cm.into(), "-R or -z"),
+        (64, 4, 0, "--write_with_imm"),
+        (68, 4, manner.forbids_reordering.into(), "--no_enhanced_reorder"),
+        (72, 4, 0, "--sig_offload"),
+    ]
+}
+
+impl Stock {
+    /// The peer lowers its own count of outstanding reads to `reads`.
+    pub(super) async fn negotiate(&mut self, plan: &Plan, reads: u8) -> Result<()> {
+        let (fields, mut ours) = (fields(plan, &self.manner), [0; LONG]);
+        for (offset, width, value, _) in fields {
+            ours[offset..offset + width].copy_from_slice(&value.to_be_bytes()[8 - width..]);
+        }
+        ours[MOST_READS_OFFSET..MOST_READS_OFFSET + 4].copy_from_slice(&i32::from(reads.max(1)).to_ne_bytes());
+        let wire = &mut self.line.wire;
+        if self.line.side == Side::Client {
+            wire.send(&ours).await?;
+        }
+        let theirs = wire.receive(SHORT..=LONG, PATIENCE).await?;
+        match (self.line.side, theirs.len()) {
+            (Side::Server, len @ (SHORT | LONG)) => wire.send(&ours[..len]).await?,
+            (Side::Client, LONG) => {}
+            (Side::Client, SHORT) => {
+                let message = "the server is a perftest 6.28 built without mlx5dv, which cannot read our options";
+                return Err(Failure::setup(message, "Make it the client, or run another release there."));
+            }
+            _ => return Err(garbled("its record of options has an unknown length")),
+        }
+        let differs =
+            |(offset, width, ..): &(usize, usize, u64, &str)| ours[*offset..][..*width] != theirs[*offset..][..*width];
+        fields.into_iter().find(differs).map_or(Ok(()), |(.., option)| Err(crate::peer::agreement::mismatch(option)))
+    }
+}

@@ -1,0 +1,222 @@
+//! The column headers and the rows of figures.
+
+use super::{Extras, Listing, Only, Style};
+use crate::{
+    engine::{
+        distribution::Distribution,
+        loops::PeerKind,
+        plan::{Direction, Plan},
+    },
+    timeline::{
+        measurement::{Figures, Measurement, Stream},
+        periods::Interval,
+    },
+};
+
+/// Bandwidths and times are in the units of the header.
+pub enum Row {
+    Bandwidth {
+        size: u32,
+        count: u64,
+        peak: f64,
+        average: f64,
+        millions: f64,
+        ports: [(f64, f64); 2],
+    },
+    /// Minimum, maximum, median, mean, deviation, 99% and 99.9%.
+    Latency {
+        size: u32,
+        count: u64,
+        times: [f64; 7],
+    },
+    TimedLatency {
+        size: u32,
+        count: u64,
+        mean: f64,
+        per_second: f64,
+    },
+}
+
+impl Style {
+    fn time_unit(&self) -> &'static str {
+        if self.ticks_per_nano.is_some() { "cycles" } else { "usec" }
+    }
+
+    fn time(&self, nanos: f64) -> f64 {
+        self.ticks_per_nano.map_or(nanos / 1e3, |ticks| nanos * ticks)
+    }
+
+    fn bandwidth(&self, per_second: f64, size: u32) -> f64 {
+        per_second * crate::units::bandwidth_unit(size, self.in_gbits)
+    }
+}
+
+pub fn header(plan: &Plan, style: &Style) -> String {
+    let (u, t) = (if style.in_gbits { "Gb" } else { "MiB" }, style.time_unit());
+    let mut text = match (plan.test.is_latency(), plan.length.messages()) {
+        (false, _) => format!(" #bytes     #iterations    BW peak[{u}/sec]    BW average[{u}/sec]   MsgRate[Mpps]"),
+        (true, None) => format!(" #bytes        #iterations       t_avg[{t}]    tps average"),
+        (true, Some(_)) => format!(
+            " #bytes #iterations    t_min[{t}]    t_max[{t}]  t_typical[{t}]    t_avg[{t}]    t_stdev[{t}]   \
+             99% percentile[{t}]   99.9% percentile[{t}] "
+        ),
+    };
+    for port in [1, 2].into_iter().filter(|_| style.each_port) {
+        text += &format!("   BW Port{port}[{u}/sec]   MsgRate Port{port}[Mpps]");
+    }
+    text + if style.with_cpu { "    CPU_Util[%]\n" } else { "\n" }
+}
+
+pub fn list(samples: &[u64], listing: Listing, style: &Style) -> String {
+    let mut samples = samples.to_vec();
+    if listing == Listing::Sorted {
+        samples.sort_unstable();
+    }
+    let line = |(nanos, number): (u64, u64)| {
+        let time = style.time(nanos as f64);
+        format!("{number}, {}\n", if style.ticks_per_nano.is_some() { time.round() } else { time })
+    };
+    std::iter::once(format!("#, {}\n", style.time_unit())).chain(samples.into_iter().zip(1..).map(line)).collect()
+}
+
+/// A line for the plain summary.
+pub fn cycles(latency: &Distribution, style: &Style) -> Option<String> {
+    let summary = latency.summary()?;
+    let [min, p50, p99, p99_9, max] = [summary.min, summary.p50, summary.p99, summary.p99_9, summary.max]
+        .map(|nanos| style.time(nanos as f64).round());
+    Some(format!("  cycles    min {min}  p50 {p50}  p99 {p99}  p99.9 {p99_9}  max {max}\n"))
+}
+
+impl Row {
+    /// An unknown peak prints as zero, as in perftest.
+    fn bandwidth(total: Figures, peak: Option<f64>, streams: &[Stream], style: &Style) -> Self {
+        let rates = |figures: Figures| {
+            let per_second = figures.per_second().unwrap_or(0.0);
+            (style.bandwidth(per_second, total.size), per_second / 1e6)
+        };
+        let port = |port: usize| {
+            let shares = streams.iter().filter_map(|stream| stream.engines.get(port));
+            rates(shares.map(|(figures, _)| *figures).fold(Figures::default(), Figures::beside))
+        };
+        let (average, millions) = rates(total);
+        let peak =
+            peak.filter(|_| !style.hides_peak).map_or(0.0, |peak| style.bandwidth(peak, total.size).max(average));
+        Self::Bandwidth { size: total.size, count: total.messages, peak, average, millions, ports: [0, 1].map(port) }
+    }
+
+    fn latency(total: Figures, latency: &Distribution, plan: &Plan, style: &Style) -> Option<Self> {
+        let (summary, size, count) = (latency.summary()?, total.size, total.messages);
+        if plan.length.messages().is_none() {
+            return Some(Self::TimedLatency {
+                size,
+                count,
+                mean: style.time(summary.mean),
+                per_second: total.per_second()?,
+            });
+        }
+        let [min, max, p50, p99, p99_9] =
+            [summary.min, summary.max, summary.p50, summary.p99, summary.p99_9].map(|nanos| nanos as f64);
+        Some(Self::Latency {
+            size,
+            count,
+            times: [min, max, p50, summary.mean, summary.stdev, p99, p99_9].map(|nanos| style.time(nanos)),
+        })
+    }
+
+    pub fn of_stream(stream: &Stream, style: &Style) -> Self {
+        Self::bandwidth(stream.total, stream.peak, std::slice::from_ref(stream), style)
+    }
+
+    /// Nothing where nothing was measured.
+    pub fn of(measurement: &Measurement, style: &Style) -> Option<Self> {
+        let Measurement { segment, total, streams, latency, .. } = measurement;
+        let plan = &segment.plan;
+        if plan.test.is_latency() {
+            return Self::latency(*total, latency, plan, style);
+        }
+        let peak = match &streams[..] {
+            _ if segment.peer_kind == PeerKind::Ours => measurement.peak_and_worst().map(|(peak, _)| peak.per_second),
+            [only] => only.peak,
+            both => both.iter().map(|stream| stream.peak.or(stream.total.per_second())).sum(),
+        };
+        let mut row = Self::bandwidth(*total, peak, streams, style);
+        // perftest counts one direction here, except where each side counts its receives too.
+        let counts_both = plan.has_arrivals() && plan.length.messages().is_none();
+        let own = streams.iter().find(|stream| stream.direction == segment.own_direction());
+        if let (Self::Bandwidth { count, .. }, Some(own)) =
+            (&mut row, own.filter(|_| plan.direction == Direction::Both && !counts_both))
+        {
+            *count = own.total.messages;
+        }
+        (total.messages > 0).then_some(row)
+    }
+
+    pub fn of_interval(interval: &Interval, peak: Option<f64>, style: &Style) -> Option<Self> {
+        match interval.segment.plan.test.is_latency() {
+            true => Self::latency(interval.figures, &interval.latency, &interval.segment.plan, style),
+            false => Some(Self::bandwidth(interval.figures, peak, &[], style)),
+        }
+    }
+
+    pub fn text(&self, extras: &Extras, style: &Style) -> String {
+        let figures = match *self {
+            Self::Bandwidth { size, count, peak, average, millions, ports: [(bw1, rate1), (bw2, rate2)] }
+                if style.each_port =>
+            {
+                format!(
+                    " {size:<7}    {count:<10}     {peak:<7.2}            {average:<7.2}\t\t   {millions:<7.6}        \
+                 {bw1:<7.2}            {rate1:<7.6}              {bw2:<7.2}            {rate2:<7.6}"
+                )
+            }
+            Self::Bandwidth { size, count, peak, average, millions, .. } if style.in_gbits && average < 0.1 => {
+                format!(
+                    " {size:<7}    {count}           {peak:<7.6}            {average:<7.6}            {millions:<7.6}"
+                )
+            }
+            Self::Bandwidth { size, count, peak, average, millions, .. } => {
+                format!(" {size:<7}    {count:<10}       {peak:<7.2}            {average:<7.2}\t\t   {millions:<7.6}")
+            }
+            Self::Latency { size, count, times: [min, max, typical, mean, stdev, p99, p99_9] } => format!(
+                " {size:<7} {count}          {min:<7.2}        {max:<7.2}      {typical:<7.2}  \t       {mean:<7.2}     \
+                 \t{stdev:<7.2}\t\t{p99:<7.2} \t\t{p99_9:<7.2}"
+            ),
+            Self::TimedLatency { size, count, mean, per_second } => {
+                format!(" {size:<7}       {count}            {mean:<7.2}        {per_second:<7.2}")
+            }
+        };
+        figures + &extras.cpu_percent.map_or("\n".to_owned(), |percent| format!("\t    {percent:<3.2}\n"))
+    }
+
+    /// The figure of `--output`, and its key in the JSON file.
+    pub fn only(&self, only: Only) -> (&'static str, f64) {
+        match *self {
+            Self::Bandwidth { millions, .. } if only == Only::MessageRate => ("msgRate_avg", millions),
+            Self::Bandwidth { average, .. } => ("bw_avg", average),
+            Self::Latency { times, .. } => ("avg_lat", times[3]),
+            Self::TimedLatency { mean, .. } => ("t_avg", mean),
+        }
+    }
+
+    pub fn members(&self, extras: &Extras, style: &Style) -> Vec<(&'static str, String)> {
+        if let Some((key, figure)) = style.only.map(|only| self.only(only)) {
+            return vec![(key, format!("{figure:.6}"))];
+        }
+        let (Self::Bandwidth { size, count, .. }
+        | Self::Latency { size, count, .. }
+        | Self::TimedLatency { size, count, .. }) = self;
+        let figures: Vec<(&str, f64, usize)> = match *self {
+            Self::Bandwidth { peak, average, millions, .. } => {
+                let decimals = if style.in_gbits && average < 0.1 { 6 } else { 2 };
+                vec![("BW_peak", peak, decimals), ("BW_average", average, decimals), ("MsgRate", millions, 6)]
+            }
+            Self::Latency { times, .. } => {
+                let keys = ["t_min", "t_max", "t_typical", "t_avg", "t_stdev", "percentile_99", "percentile_99.9"];
+                keys.into_iter().zip(times).map(|(key, time)| (key, time, 2)).collect()
+            }
+            Self::TimedLatency { mean, per_second, .. } => vec![("t_avg", mean, 2), ("tps_average", per_second, 2)],
+        };
+        let figures = figures.into_iter().chain(extras.cpu_percent.map(|percent| ("CPU_util", percent, 2)));
+        let counts = [("MsgSize", size.to_string()), ("n_iterations", count.to_string())];
+        counts.into_iter().chain(figures.map(|(key, figure, decimals)| (key, format!("{figure:.decimals$}")))).collect()
+    }
+}
