@@ -63,35 +63,34 @@ fn meet(server: &str, client: &str, options: &str) -> [Ran; 2] {
 
 /// The text without its figures, and without the differences that docs/perftest.md lists.
 fn layout(text: &str) -> Vec<String> {
-    let notices =
-        ["Device not recognized", "Post List requested", " WARNING", " Max msg size in UD", " Changing to this MTU"];
     let advice =
         ["rdma_cm QP to connect", "same command with", "connected through rdma_cm", "must give the IP address"];
-    let (mut lines, mut follows_notice) = (Vec::<String>::new(), false);
-    for line in text.lines() {
-        let is_notice = notices.iter().any(|notice| line.starts_with(notice));
-        if !(is_notice || (follows_notice && line.starts_with("---"))) {
-            let is_figure = |word: &str| {
-                word.starts_with("0x") || word.trim_end_matches([',', '[', 'B', ']']).parse::<f64>().is_ok()
-            };
-            // A figure is padded to a width, so the spaces behind it vary with it.
-            let (mut masked, mut follows_figure) = (String::new(), false);
-            for piece in line.split_inclusive([' ', '\t', '=']) {
-                let word = piece.trim_end();
-                match word {
-                    _ if piece == " " && follows_figure => continue,
-                    _ if is_figure(word) => masked += &format!("#{}", piece[word.len()..].trim_end_matches(' ')),
-                    _ => masked += piece,
-                }
-                follows_figure = is_figure(word);
+    // Notices stand before the banner, or between it and the rule above the title.
+    let all: Vec<&str> = text.lines().collect();
+    let title = all.iter().position(|line| line.starts_with("      ") && line.ends_with(" Test")).unwrap_or(1);
+    let banner = all.iter().filter(|line| line.starts_with('*'));
+    let is_notice =
+        |line: &&&str| [" Max msg size in UD", " Changing to this MTU"].iter().any(|notice| line.starts_with(notice));
+    let mut lines = Vec::<String>::new();
+    for line in banner.chain(all.iter().skip(title - 1)).filter(|line| !is_notice(line)) {
+        let is_figure =
+            |word: &str| word.starts_with("0x") || word.trim_end_matches([',', '[', 'B', ']']).parse::<f64>().is_ok();
+        // A figure is padded to a width, so the spaces behind it vary with it.
+        let (mut masked, mut follows_figure) = (String::new(), false);
+        for piece in line.split_inclusive([' ', '\t', '=']) {
+            let word = piece.trim_end();
+            match word {
+                _ if piece == " " && follows_figure => continue,
+                _ if is_figure(word) => masked += &format!("#{}", piece[word.len()..].trim_end_matches(' ')),
+                _ => masked += piece,
             }
-            lines.push(match masked {
-                _ if advice.iter().any(|words| line.contains(words)) => "advice".to_owned(),
-                _ if line.contains("ibv_wr*") => "ibv_wr".to_owned(),
-                masked => masked.replace("[MB/", "[MiB/"),
-            });
+            follows_figure = is_figure(word);
         }
-        follows_notice = is_notice;
+        lines.push(match masked {
+            _ if advice.iter().any(|words| line.contains(words)) => "advice".to_owned(),
+            _ if line.contains("ibv_wr*") => "ibv_wr".to_owned(),
+            masked => masked.replace("[MB/", "[MiB/"),
+        });
     }
     // The lists of -H differ in length.
     lines.dedup_by(|next, kept| next == kept && next == "##");
@@ -102,7 +101,7 @@ fn layout(text: &str) -> Vec<String> {
 #[ignore = "on_real_verbs runs it"]
 fn both_roles_against_the_stock_programs() {
     let wanted = env::var("PERFTEST_CASES").ok();
-    let mut count = 0;
+    let (mut count, mut differences) = (0, Vec::new());
     for (mode, allowed, always) in MODES {
         for test in TESTS {
             let is_in = |list: &str| list.split_whitespace().any(|part| test.contains(part));
@@ -121,9 +120,14 @@ fn both_roles_against_the_stock_programs() {
                     let rows = rows(&ran.out).into_iter().filter(|row| row.len() > 3);
                     rows.map(|row| row[..if mode.contains("-D") { 1 } else { 2 }].to_vec()).collect()
                 };
-                assert_eq!((counts(ours), &*ours.err), (counts(theirs), ""), "{case}\n{}{}", ours.out, theirs.out);
-                if env::var_os("PERFTEST_DIR").is_none() {
-                    assert_eq!(layout(&ours.out), layout(&theirs.out), "{case}\n{}{}", ours.out, theirs.out);
+                let mut lines = layout(&ours.out)
+                    .into_iter()
+                    .chain(["end".into()])
+                    .zip(layout(&theirs.out).into_iter().chain(["end".into()]));
+                let other_line =
+                    lines.find(|(ours, theirs)| ours != theirs).filter(|_| env::var_os("PERFTEST_DIR").is_none());
+                if other_line.is_some() || counts(ours) != counts(theirs) || !ours.err.is_empty() {
+                    differences.push(format!("{case}: {other_line:?}\n{}{}{}", ours.err, ours.out, theirs.out));
                 }
             }
             assert!(!rows(&(our_client.out + &our_server.out)).is_empty(), "{case}");
@@ -132,6 +136,7 @@ fn both_roles_against_the_stock_programs() {
         }
     }
     assert!(count > 0, "PERFTEST_CASES matches no case");
+    assert!(differences.is_empty(), "{}", differences.join("\n"));
 }
 
 #[test]
