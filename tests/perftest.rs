@@ -12,7 +12,9 @@ use std::{
 };
 
 use serde_json::Value;
-use support::{BINARY, REFNIC, Ran, alone, command, free_port, pair, rows, run, run_on, scripted, spawn_listening};
+use support::{
+    BINARY, REFGPU, REFNIC, Ran, alone, command, free_port, pair, rows, run, run_on, scripted, spawn_listening,
+};
 
 /// Every option of the 24.01 manual and of later releases, with a value where it takes one.
 const OPTIONS: &str = include_str!("samples/perftest-options.txt");
@@ -46,6 +48,7 @@ fn assert_of_wire(figure: f64, wire: f64) {
 fn every_option_is_honoured_or_refused_with_its_reason_and_is_in_the_manual() {
     let (manual, folder) = (include_str!("../docs/perftest.md").replace('-', "_"), tempfile::tempdir().unwrap());
     fs::write(folder.path().join("payload"), "0x1").unwrap();
+    fs::write(folder.path().join("credential"), "0x1\n".repeat(48)).unwrap();
     for line in OPTIONS.lines().filter(|line| !line.starts_with('#')) {
         let (status, line) = line.split_once(' ').unwrap();
         let option = line.split([' ', '=']).nth(1).unwrap().replace('-', "_");
@@ -54,7 +57,9 @@ fn every_option_is_honoured_or_refused_with_its_reason_and_is_in_the_manual() {
             "{option} is not in the manual"
         );
         // With every option accepted, it gets as far as looking for the device.
-        let ran: Ran = command(&format!("{line} -d absent 127.0.0.1")).current_dir(&folder).output().unwrap().into();
+        let host = if line.starts_with("raw") { "" } else { "127.0.0.1" };
+        let mut command = command(&format!("{line} -d absent {host}"));
+        let ran: Ran = command.current_dir(&folder).env("LD_LIBRARY_PATH", &*REFGPU).output().unwrap().into();
         let (is_taken, is_refused) =
             (ran.err.contains("no RDMA device named absent"), ran.err.contains("cannot be honoured: "));
         assert_eq!(

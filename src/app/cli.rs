@@ -10,7 +10,7 @@ use std::{
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::{
-    options::{Cores, TestOptions, core_list, period},
+    options::{Cores, DeviceMemoryOptions, KeyOptions, TestOptions, core_list, period},
     shaping::Shaping,
 };
 use crate::{
@@ -210,6 +210,10 @@ pub struct ServeOptions {
     /// Serve only clients that have the secret in this file
     #[arg(long, value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+    #[command(flatten)]
+    pub device_memory: DeviceMemoryOptions,
+    #[command(flatten)]
+    pub keys: KeyOptions,
 }
 
 /// perftest mixes `-` and `_` in its long names, so either is taken.

@@ -135,6 +135,9 @@ impl Course {
 /// Nothing where a client of ours has come, led its own runs, and left.
 async fn meet(request: &Request, feed: &Feed) -> Result<Option<Session>> {
     let Request { plan, placement, target, side, length, sweep, linger, .. } = request;
+    if target.is_connectionless {
+        return Session::alone(*side, target, plan, placement, feed).await.map(Some);
+    }
     if *side == Side::Client {
         return Session::open(target, plan, placement, feed).await.map(Some);
     }
@@ -260,6 +263,7 @@ impl Conductor {
         let hears_too_little = plan.is_passive(*side) && !placement.settles_for_less;
         Stock::refuse(&[
             (*probe, "--probe"),
+            (sweep.is_some() && plan.offloads.cipher.is_some(), "-a with --aes-xts"),
             (sweep.is_some_and(|(axis, _)| axis != Axis::Size), "--sweep"),
             (hears_too_little && sweep.is_some(), "-a with --reversed"),
             (hears_too_little && plan.test.is_latency(), "--reversed latency"),
@@ -273,7 +277,10 @@ impl Conductor {
         self.course.limits = Some(session.limits());
         self.course.refusal = self.request.sweep.map(|_| "A sweep turns the knobs itself.");
         if let Some((largest, _)) = programme.back().filter(|_| is_stock) {
-            self.course.refusal = Some("A perftest server cannot follow a change. Run `rdmascope serve` there.");
+            self.course.refusal = Some(match largest.is_alone() {
+                true => "With --client or --server, the other end could not follow a change.",
+                false => "A perftest server cannot follow a change. Run `rdmascope serve` there.",
+            });
             self.refuse_what_perftest_cannot_follow()?;
             self.course.unless_stopped(largest, session.prepare(largest)).await.transpose()?;
         }

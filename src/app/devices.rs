@@ -47,6 +47,7 @@ fn from_verbs(port: &PortSurvey, root: &Path) -> PortFacts {
         .into(),
         mtu: Some(attributes.mtu),
         lid: is_infiniband.then_some(attributes.lid),
+        abilities: port.abilities(),
         usual_gid: port.usual_gid().map(gid),
         gids: port.gids.iter().copied().map(gid).collect(),
         ..from_sysfs(id, root)

@@ -7,7 +7,7 @@ use tokio::{sync::watch, time::timeout};
 use super::{cli::DoctorOptions, devices, hub::Hub, request::Request, settings::Settings};
 use crate::{
     counters::{catalogue::Severity, port::PortReading, sampler::Survey},
-    diagnosis::checkup,
+    diagnosis::{checkup, gpu_path},
     engine::{
         loops::PeerKind,
         plan::{Direction, Length, Plan},
@@ -127,6 +127,10 @@ pub async fn examine(options: &DoctorOptions, root: &Path) -> Result<Checkup> {
             .iter()
             .filter_map(|port| checkup::port(&Subject { port: Some(port.id.clone()), ..subject.clone() }, port)),
     );
+    if !is_tcp {
+        let (ids, system): (Vec<_>, _) = (ports.iter().map(|port| port.id.clone()).collect(), rustix::system::uname());
+        findings.extend(gpu_path::check(&subject, &ids, root, &system.release().to_string_lossy()));
+    }
     let mut failure = None;
     match &options.host {
         Some(host) => match examine_path(&request(options, host, root)?, &feed).await {

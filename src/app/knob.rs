@@ -54,6 +54,7 @@ impl Knob {
             }
             Self::Unlimit => {
                 (next.rate, next.burst) = (None, None);
+                (next.offloads.limiter, next.offloads.typical_packet) = Default::default();
                 "no limit".to_owned()
             }
             Self::NextVerb => {

@@ -41,7 +41,7 @@ use self::{
     watch::Watch,
 };
 use crate::{
-    engine::{placement::Placement, plan::Length, rules::exclude, verbs},
+    engine::{accelerator::Vendor, endpoint::is_rdma, placement::Placement, plan::Length, rules::exclude, verbs},
     failure::{Failure, Result},
     peer::{Server, ServerConfig, Token},
     recording::Destination,
@@ -233,10 +233,21 @@ fn serve(options: &ServeOptions, output: &Output, feed: Feed) -> Result<tokio::t
         port: options.ib_port,
         gid_index: options.gid_index,
         cores: options.core.clone().map(|cores| cores.0).unwrap_or_default(),
+        accelerator: options.device_memory.accelerator()?,
+        wrapping: options.keys.wrapping()?,
         sysfs: output.sysfs_root.clone(),
         ..Placement::default()
     };
-    for device in placement.devices.iter().filter(|device| &***device != "tcp") {
+    if let Some(accelerator) = &placement.accelerator {
+        let is_habana = accelerator.vendor == Vendor::Habana;
+        exclude(
+            (true, "`serve`"),
+            &[(is_habana, "--use-hl")],
+            "its buffer cannot be cleared, and a stranger could read it",
+        )?;
+        accelerator.check()?;
+    }
+    for device in placement.devices.iter().filter(|device| is_rdma(device)) {
         verbs::survey(device)?;
     }
     let token = options.token_file.as_deref().map(Token::read).transpose()?;

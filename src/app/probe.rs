@@ -12,7 +12,7 @@ use crate::{
     engine::{
         distribution::Distribution,
         placement::Placement,
-        plan::{Carrier, Length, Plan, Test},
+        plan::{Carrier, Connection, Length, Plan, Test},
     },
     failure::Result,
     peer::{Halt, Run, Session, Target},
@@ -40,9 +40,12 @@ impl Probe {
             mtu,
             gap_ns: GAP_NANOS,
             events: transport == Carrier::Tcp,
+            // EFA has no RC.
+            connection: if request.plan.connection == Connection::Srd { Connection::Srd } else { Connection::Rc },
             ..Plan::new(Test::ReadLat)
         };
-        let placement = Placement { cores: Vec::new(), mapped_file: None, ..request.placement.clone() };
+        let placement =
+            Placement { cores: Vec::new(), mapped_file: None, accelerator: None, ..request.placement.clone() };
         let port = if request.target.host.is_some() { request.target.port } else { 0 };
         let target = Target { both_ports: false, port, ..request.target.clone() };
         let (own_feed, mut entries) = event::feed();

@@ -20,9 +20,9 @@ const SHIPPED: [(&str, &str); 5] = [
     ("integrity", include_str!("../../assets/profiles/integrity.toml")),
 ];
 
-/// A profile may come from someone else, so it cannot name a file that the test would overwrite.
+/// A profile may come from someone else, so it cannot name a file that the test would overwrite, or a program.
 fn belongs_in_a_profile(field: Field) -> bool {
-    !["mmap", "mmap-offset"].contains(&field.name())
+    !["mmap", "mmap-offset", "data-enc-key-app-path"].contains(&field.name())
 }
 
 /// A file, or the name of a shipped profile.
@@ -72,7 +72,7 @@ fn parse(text: &str) -> Result<Settings, (usize, String, String)> {
         };
         if !belongs_in_a_profile(field) {
             return Err(fault(
-                format!("`{name}` overwrites a file, so a profile cannot set it"),
+                format!("`{name}` overwrites a file or runs a program, so a profile cannot set it"),
                 "Give it on the command line.",
             ));
         }

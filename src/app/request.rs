@@ -5,7 +5,8 @@ use std::{fs::File, io::Read, net::Ipv6Addr, path::Path, sync::Arc, time::Durati
 use super::options::{RateUnit, TestOptions};
 use crate::{
     engine::{
-        payload,
+        endpoint::PACKET_PREFIX,
+        frames, payload,
         placement::{MappedFile, Placement},
         plan::{self, Carrier, Connection, Direction, Length, Plan, Rate, Side, Test, Verb},
         rules::{exclude, require},
@@ -28,7 +29,7 @@ pub struct Request {
     pub plan: Plan,
     pub placement: Placement,
     pub target: Target,
-    /// A server waits for one client, as perftest does.
+    /// A server waits for one client, or for its frames, as perftest does.
     pub side: Side,
     /// Nothing leaves it to the kind of output and of server.
     pub length: Option<Length>,
@@ -72,6 +73,10 @@ impl TestOptions {
         device_list(self.devices.as_deref()).iter().any(|name| &**name == "tcp")
     }
 
+    fn is_packet(&self) -> bool {
+        device_list(self.devices.as_deref()).iter().any(|name| name.starts_with(PACKET_PREFIX))
+    }
+
     fn ports(&self) -> u32 {
         device_list(self.devices.as_deref()).len().max(1) as u32 * if self.dualport { 2 } else { 1 }
     }
@@ -98,6 +103,7 @@ impl TestOptions {
             (self.ports() > 1, "several devices"),
             (self.probe, "--probe"),
         ];
+        self.check_raw(plan)?;
         exclude(test(plan.test.is_latency()), &many_in_flight, "a latency test has one message in flight")?;
         exclude((self.bidirectional, "-b"), &[(self.reversed, "--reversed")], "it already sends both ways")?;
         exclude(test(verb != Verb::Write), &[(self.write_with_imm, "--write-with-imm")], "it does not write")?;
@@ -143,7 +149,7 @@ impl TestOptions {
             (self.ports() > 1, "another device or port"),
             (self.ib_port.is_some(), "-i"),
             (self.gid_index.is_some(), "-x"),
-            (self.rx_depth.is_some(), "-r"),
+            (self.rx_depth.is_some() && self.is_tcp(), "-r"),
             (self.vector.is_some(), "-X"),
             (self.comm_rdma_cm, "-z"),
             (self.ipv6, "--ipv6"),
@@ -151,9 +157,15 @@ impl TestOptions {
             (self.force_link.is_some(), "--force-link"),
             (self.use_old_post_send, "--use-old-post-send"),
             (self.disable_pcie_relaxed, "--disable-pcie-relaxed"),
-            (self.peer_device.as_deref().is_some_and(|name| name != "tcp"), "--peer-device"),
+            (
+                self.peer_device
+                    .as_deref()
+                    .is_some_and(|name| if self.is_tcp() { name != "tcp" } else { !name.starts_with(PACKET_PREFIX) }),
+                "--peer-device",
+            ),
         ];
         exclude((self.is_tcp(), "-d tcp"), &verbs_only, "TCP has no such thing")?;
+        exclude((self.is_packet(), "-d packet:"), &verbs_only, "it belongs to an RDMA device")?;
         exclude((self.rdma_cm, "-R"), &[(self.dlid.is_some(), "--dlid")], "rdma_cm chooses the path")?;
         exclude((self.mcg, "-g"), &[(self.dlid.is_some(), "--dlid")], "the group has its own LID")?;
         let remote = [
@@ -170,6 +182,39 @@ impl TestOptions {
         require((self.dualport, "-O"), &[(self.report_per_port, "--report-per-port")])
     }
 
+    fn check_raw(&self, plan: &Plan) -> Result<()> {
+        let Some(frames) = plan.frames else { return Ok(()) };
+        let (name, side) = (plan.test.to_string(), self.frames.side(plan.test));
+        let of_rdma = [
+            (self.probe, "--probe"),
+            (self.ports() > 1, "another device or port"),
+            (self.gid_index.is_some(), "-x"),
+            (self.comm_rdma_cm, "-z"),
+            (self.ipv6, "--ipv6"),
+            (self.dlid.is_some(), "--dlid"),
+        ];
+        exclude((true, &name), &of_rdma, "raw Ethernet has no such thing")?;
+        let of_a_peer = [
+            (self.host.is_some(), "HOST"),
+            (self.port.is_some(), "-p"),
+            (self.peer_device.is_some(), "--peer-device"),
+            (self.all || self.sweep.is_some(), "a sweep"),
+            (self.perform_warm_up, "--perform-warm-up"),
+        ];
+        let alone = if plan.test == Test::RawFsRate {
+            &name
+        } else if side == Side::Client {
+            "--client"
+        } else {
+            "--server"
+        };
+        exclude((frames.is_alone, alone), &of_a_peer, "there is no control connection")?;
+        let sends_own_frames =
+            plan.posts(side) && !frames.forwards && !frames.multicast && plan.test != Test::RawFsRate;
+        let has_destination = frames.macs[side.other() as usize].is_some();
+        require((has_destination, "-E"), &[(frames.is_alone && sends_own_frames, alone)])
+    }
+
     fn length(&self) -> Option<Length> {
         if self.run_infinitely {
             Some(Length::Endless)
@@ -178,17 +223,38 @@ impl TestOptions {
         }
     }
 
-    fn plan(&self, test: Test) -> Plan {
+    fn plan(&self, test: Test) -> Result<Plan> {
         let usual = Plan::new(test);
-        let connection = self.connection.unwrap_or(if self.mcg { Connection::Ud } else { Connection::Rc });
+        let (frames, offloads) =
+            (self.frames.frames(test)?, self.adapter.offloads(self.rate_limit_type.unwrap_or_default(), &self.keys)?);
+        let connection =
+            self.connection.unwrap_or(if self.mcg && !test.is_raw() { Connection::Ud } else { usual.connection });
         let threads = self.threads.unwrap_or(self.ports());
         let (post_list, recv_post_list) = (self.post_list.unwrap_or(1), self.recv_post_list.unwrap_or(1));
         // What an unreliable receiver has no room for is lost, so it gets more.
-        let usual_rx_depth = if connection == Connection::Rc || self.verify { usual.rx_depth } else { 4096 };
-        let usual_tx_depth =
-            if test.is_latency() { 1 } else { usual.tx_depth.max(post_list).max(self.cq_mod.unwrap_or(1)) };
-        Plan {
-            transport: if self.is_tcp() { Carrier::Tcp } else { Carrier::Verbs },
+        let usual_rx_depth =
+            if (Plan { connection, ..usual.clone() }).is_reliable() || self.verify { usual.rx_depth } else { 4096 };
+        let burst = self.burst_size.filter(|_| test == Test::RawBurstLat).unwrap_or(1);
+        let usual_tx_depth = if test.is_one_at_a_time() {
+            1
+        } else {
+            usual.tx_depth.max(post_list).max(self.cq_mod.unwrap_or(1)).max(burst)
+        };
+        let usual_size = match (frames, offloads.cipher) {
+            (Some(frames), _) if test != Test::RawFsRate => {
+                self.mtu.filter(|_| test == Test::RawBw).unwrap_or(usual.size).max(frames.smallest())
+            }
+            (_, Some(cipher)) => (usual.size / cipher.block.max(1)).max(1) * cipher.block,
+            _ => usual.size,
+        };
+        Ok(Plan {
+            transport: match (self.is_tcp(), self.is_packet()) {
+                (true, _) => Carrier::Tcp,
+                (_, true) => Carrier::Packet,
+                _ => Carrier::Verbs,
+            },
+            offloads,
+            frames,
             connection,
             direction: match (self.bidirectional, self.reversed) {
                 (true, _) => Direction::Both,
@@ -197,10 +263,12 @@ impl TestOptions {
             },
             atomic: self.atomic_type.unwrap_or_default(),
             immediate: self.write_with_imm || self.send_with_imm,
-            size: self.size.unwrap_or(usual.size),
+            size: self.size.unwrap_or(usual_size),
             length: self.length().unwrap_or(Length::Endless),
             margin_ns: self.margin.map_or(0, units::nanos),
-            qps: self.qp.map_or(threads, |qps| qps.saturating_mul(if self.dualport { 2 } else { 1 })),
+            qps: self.qp.map_or(if self.frames.use_rss { 2 } else { threads }, |qps| {
+                qps.saturating_mul(if self.dualport { 2 } else { 1 })
+            }),
             threads,
             tx_depth: self.tx_depth.unwrap_or(usual_tx_depth),
             rx_depth: self.rx_depth.unwrap_or(usual_rx_depth.max(recv_post_list)),
@@ -238,7 +306,7 @@ impl TestOptions {
                 retry_count: self.retry_count.unwrap_or(usual.path.retry_count),
             },
             test,
-        }
+        })
     }
 
     fn intent(&self) -> Intent {
@@ -260,6 +328,7 @@ impl TestOptions {
     fn sweep(&self, plan: &Plan) -> Option<(Axis, u32)> {
         let axis = self.sweep.or(self.all.then_some(Axis::Size))?;
         let (given, usual) = match axis {
+            Axis::Size if plan.test.is_raw() => (self.size, plan.mtu.unwrap_or(frames::USUAL_LARGEST)),
             Axis::Size => (self.size, 8 << 20),
             Axis::Qps => (self.qp, 64),
             Axis::Depth => (self.tx_depth, 1024),
@@ -272,7 +341,7 @@ impl TestOptions {
         let test = self.test.ok_or_else(|| {
             Failure::usage("no test was named", "Name one, as in `rdmascope run write-bw`, or give --profile.")
         })?;
-        let plan = self.plan(test);
+        let plan = self.plan(test)?;
         self.check(&plan)?;
         plan.check()?;
         let verbs_devices =
@@ -287,9 +356,12 @@ impl TestOptions {
             completion_vector: self.vector.unwrap_or(0),
             mapped_file: self.mmap.clone().map(|path| MappedFile { path, offset: self.mmap_offset.unwrap_or(0) }),
             payload: self.payload_file_path.as_deref().map(read_payload).transpose()?,
+            accelerator: self.device_memory.accelerator()?,
+            wrapping: self.keys.wrapping()?,
             sysfs: sysfs.to_owned(),
             ..Placement::default()
         };
+        placement.check(&plan)?;
         let target = Target {
             host: self.host.as_deref().map(Text::from),
             port: self.port.unwrap_or(if self.host.is_some() { DEFAULT_PORT } else { 0 }),
@@ -307,14 +379,14 @@ impl TestOptions {
                 period: self.duration.filter(|_| self.run_infinitely),
                 forbids_reordering: false,
             },
-            is_connectionless: false,
+            is_connectionless: plan.is_alone(),
         };
         Ok(Request {
             sweep: self.sweep(&plan),
             plan,
             placement,
             target,
-            side: Side::Client,
+            side: self.frames.side(test),
             length: self.length(),
             size_is_given: self.size.is_some(),
             warm_up: self.perform_warm_up,

@@ -6,7 +6,11 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches, error::ErrorKind, par
 
 use super::{options::TestOptions, perftest::Program, request::Request};
 use crate::{
-    engine::plan::{Plan, Rate},
+    engine::{
+        endpoint::is_rdma,
+        offloads::Limiter,
+        plan::{Plan, Rate},
+    },
     failure::{Failure, Result},
     timeline::segment::Axis,
 };
@@ -175,6 +179,9 @@ impl Settings {
         };
         self.set("rate-limit", &rate);
         self.set("rate-units", unit);
+        if plan.rate.is_none() {
+            self.set("rate-limit-type", "");
+        }
         self
     }
 
@@ -234,7 +241,10 @@ impl Settings {
         if let Some(name) = OURS_ALONE.iter().find(|name| plain.0.contains_key(*name)) {
             return Err(format!("--{name}"));
         }
-        if self.get("ib-dev") == "tcp" || self.get("ib-dev").contains(',') {
+        if request.plan.test.is_raw() && !request.plan.is_alone() {
+            return Err("raw test without --client or --server".to_owned());
+        }
+        if !is_rdma(self.get("ib-dev")) || self.get("ib-dev").contains(',') {
             return Err(format!("-d {}", self.get("ib-dev")));
         }
         // perftest reads only bare numbers, and whole seconds.
@@ -258,14 +268,15 @@ impl Settings {
         if plan.length.nanos().is_some() {
             plain.set("margin", &seconds(plan.margin_ns).to_string());
         }
-        if plan.rate.is_some() {
+        if plan.rate.is_some() && plan.offloads.limiter == Limiter::Software {
             plain.set("burst-size", &plan.burst.unwrap_or(plan.post_list).to_string());
+            plain.set("rate-limit-type", "SW");
         }
         let flags = plain.flags(perftest_spelling);
-        let limiter = plan.rate.map(|_| "--rate_limit_type=SW".to_owned());
+
         let program = Program::Test(plan.test).name();
         let host = request.target.host.as_deref().unwrap_or("localhost").to_owned();
-        Ok(shell_line([program].into_iter().chain(flags).chain(limiter).chain([host])))
+        Ok(shell_line([program].into_iter().chain(flags).chain((!plan.is_alone()).then_some(host))))
     }
 }
 

@@ -81,6 +81,8 @@ impl Shaping {
             is_listener,
             over_rdma_cm: manner.may_use_rdma_cm,
             completion_vector: request.placement.completion_vector,
+            service_level: Some(request.plan.path.service_level)
+                .filter(|level| *level > 0 && request.plan.test.is_raw()),
             ..Style::default()
         })
     }

@@ -1,5 +1,6 @@
 //! What a host says of itself: port counters, adapters and CPU use. Nothing here knows of the engine.
 
+pub mod accelerators;
 pub mod adapter;
 pub mod catalogue;
 pub mod cpu;

@@ -25,6 +25,13 @@ fn overhead(endpoint: &Endpoint) -> Option<u32> {
 
 /// The share of the wire that is payload.
 pub fn efficiency(plan: &Plan, endpoint: &Endpoint, mtu: u32) -> Option<f64> {
+    let (size, more_each) = (f64::from(plan.size), if plan.connection == Connection::Xrc { 4 } else { 0 });
+    match plan.connection {
+        // The preamble and the gap between frames.
+        Connection::Raw => return Some(size / (size + 20.0)),
+        Connection::Dc | Connection::Srd => return None,
+        _ => {}
+    }
     let once = match plan.test.verb() {
         Verb::Write => 16,
         Verb::Read => 4,
@@ -35,8 +42,9 @@ pub fn efficiency(plan: &Plan, endpoint: &Endpoint, mtu: u32) -> Option<f64> {
     } + if plan.with_immediate() { 4 } else { 0 };
     let packets = f64::from(plan.size.div_ceil(mtu.max(1)));
     Some(
-        f64::from(plan.size)
-            / (f64::from(plan.size.div_ceil(4)) * 4.0 + f64::from(once) + packets * f64::from(overhead(endpoint)?)),
+        size / (f64::from(plan.size.div_ceil(4)) * 4.0
+            + f64::from(once)
+            + packets * f64::from(overhead(endpoint)? + more_each)),
     )
 }
 
@@ -68,7 +76,7 @@ fn capacities(evidence: &Evidence, whose: Whose) -> (Option<f64>, Option<f64>) {
 pub fn of(evidence: &Evidence) -> Option<Ceiling> {
     let segment = &evidence.traffic.as_ref()?.segment;
     let (plan, endpoint, mtu) = (&segment.plan, segment.here.endpoints.first()?, path_mtu(segment)?);
-    if plan.test.is_latency() || plan.transport == Carrier::Tcp {
+    if plan.test.is_latency() || plan.transport != Carrier::Verbs {
         return None;
     }
     let ways = if plan.direction == Direction::Both { 2.0 } else { 1.0 };

@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     counters::catalogue::{Severity::*, Signal::*},
-    engine::{endpoint::Endpoint, plan::Carrier},
+    engine::{endpoint::Endpoint, plan::Carrier, worker::RAW_SILENCE},
     timeline::{event::Whose, finding::Finding},
     units,
 };
@@ -15,7 +15,8 @@ use crate::{
 const STALL: f64 = 1.5;
 
 pub fn apply(evidence: &Evidence) -> Vec<Finding> {
-    let gid = wrong_gid(evidence);
+    let gid =
+        wrong_gid(evidence).filter(|_| evidence.traffic.as_ref().is_none_or(|traffic| !traffic.plan().test.is_raw()));
     no_response(evidence, gid.is_some()).into_iter().chain(gid).collect()
 }
 
@@ -64,7 +65,8 @@ fn stall(evidence: &Evidence, traffic: &Traffic) -> Option<f64> {
         }
         _ => silence < plan.bits_per_completion() / 10e6,
     };
-    let sees_progress = plan.initiates(traffic.segment.side) || traffic.latest().messages > 0;
+    // A lone receiver cannot tell a sender that has ended from one that is cut off.
+    let sees_progress = plan.initiates(traffic.segment.side) || (traffic.latest().messages > 0 && !plan.is_alone());
     (!traffic.is_over && sees_progress && silence >= STALL + plan.longest_pause() && !is_answered).then_some(silence)
 }
 
@@ -105,6 +107,8 @@ fn no_response(evidence: &Evidence, has_wrong_gid: bool) -> Option<Finding> {
         } else {
             (vec!["the GIDs do not match"], vec!["Follow the wrong-gid finding."])
         };
+    } else if plan.test.is_raw() {
+        (causes, steps) = (vec!["the other end does not run, or takes other frames"], vec![RAW_SILENCE]);
     } else if causes.is_empty() {
         (causes, steps) = (vec!["the peer refuses what arrives"], vec!["Read the peer's own output and kernel log."]);
     }

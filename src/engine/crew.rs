@@ -83,6 +83,7 @@ impl Engine {
 
 impl Crew {
     pub async fn open(plan: &Plan, side: Side, site: &Site, placement: &Placement, terms: Terms) -> Result<Self> {
+        placement.check(plan)?;
         let aligner = Aligner::new(0);
         let mut crew = Self {
             engines: Vec::new(),
@@ -104,6 +105,7 @@ impl Crew {
                 placement: placement.clone(),
                 core: placement.cores.iter().cycle().nth(index).copied(),
                 port: site.ports.iter().cycle().nth(index).cloned(),
+                interface: site.endpoints.first().and_then(|endpoint| endpoint.interface.clone()),
             };
             first_qp += job.layout.lanes;
             let ((orders, inbox), (outbox, replies)) = (mpsc::channel(), unbounded_channel());

@@ -8,14 +8,23 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    packet,
     placement::Placement,
-    plan::Carrier,
+    plan::{Carrier, Plan},
     verbs::{self, Wishes},
 };
 use crate::{
     failure::{Failure, Result},
     text::Text,
 };
+
+/// What `-d` has before the name of an interface.
+pub const PACKET_PREFIX: &str = "packet:";
+
+/// Whether this value of `-d` names an RDMA device.
+pub fn is_rdma(device: &str) -> bool {
+    device != "tcp" && !device.starts_with(PACKET_PREFIX)
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -26,10 +35,12 @@ pub struct Endpoint {
     pub kind: Text,
     pub mtu: Option<u32>,
     pub largest_message: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub largest_srd_transfer: Option<u32>,
     pub gid_index: Option<u8>,
     pub gid: Option<Ipv6Addr>,
     pub address: Option<IpAddr>,
-    /// The network interface that carries a TCP test.
+    /// The network interface that carries a test over TCP or AF_PACKET.
     pub interface: Option<Text>,
 }
 
@@ -83,11 +94,24 @@ impl Site {
                 interface,
                 ..Endpoint::default()
             });
+        } else if carrier == Carrier::Packet {
+            let named = placement.devices.iter().find_map(|name| name.strip_prefix(PACKET_PREFIX)).map(Text::from);
+            let interface = named.or_else(|| interface_of(*wishes.addresses.first()?));
+            let interface =
+                interface.ok_or_else(|| Failure::setup("no interface was named", "Name one as packet:IFACE."))?;
+            packet::mac_of(&interface)?;
+            let (device, kind) = ("packet".into(), "AF_PACKET".into());
+            site.endpoints.push(Endpoint { device, kind, interface: Some(interface), ..Endpoint::default() });
         } else {
             site.ports = verbs::choose_ports(placement, wishes, &mut site.notes)?;
             site.endpoints = site.ports.iter().map(|port| port.endpoint.clone()).collect();
         }
         Ok(site)
+    }
+
+    /// Names a feature that the plan needs and a port lacks.
+    pub fn check(&self, plan: &Plan, placement: &Placement) -> Result<()> {
+        self.ports.iter().try_for_each(|port| port.check_abilities(plan, placement))
     }
 
     /// The devices' asynchronous events since the previous call.

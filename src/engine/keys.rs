@@ -4,6 +4,8 @@ use std::net::{Ipv6Addr, SocketAddr};
 
 use serde::{Deserialize, Serialize};
 
+use super::frames::Mac;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneKey {
     pub qpn: u32,
@@ -12,6 +14,9 @@ pub struct LaneKey {
     pub address: u64,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub credit_address: Option<u64>,
+    /// The shared queue that an XRC sender names.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub srqn: Option<u32>,
 }
 
 /// All lanes of an engine share one address, so proving the path once proves it for each.
@@ -24,6 +29,10 @@ pub struct Keys {
     pub reads: u8,
     /// Where this side listens for rdma_cm.
     pub listener: Option<SocketAddr>,
+    /// The interface's own address, in a raw test.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mac: Option<Mac>,
+    /// One for each QP. Where a lane has two, all that send come first.
     pub lanes: Vec<LaneKey>,
 }
 
@@ -31,7 +40,7 @@ impl Keys {
     /// Keys that lead nowhere: TCP has none, and perftest sends such before its QPs exist.
     pub fn blank(lanes: usize) -> Self {
         let lanes = vec![LaneKey::default(); lanes];
-        Self { lid: 0, gid: Ipv6Addr::UNSPECIFIED, is_routed: false, reads: u8::MAX, listener: None, lanes }
+        Self { lid: 0, gid: Ipv6Addr::UNSPECIFIED, is_routed: false, reads: u8::MAX, listener: None, mac: None, lanes }
     }
 }
 

@@ -1,6 +1,10 @@
 //! Where each QP's buffers lie, and how messages step through them.
 
-use super::plan::{Connection, Plan, Side};
+use super::{
+    frames,
+    plan::{Connection, Plan, Side},
+    transport::POLL_BATCH,
+};
 
 pub const LINE: usize = 64;
 /// Small messages take turns over this many bytes, as in perftest.
@@ -14,7 +18,7 @@ pub struct Layout {
     target_len: usize,
     /// Room before each payload for the routing header of a UD receive.
     pub headroom: usize,
-    /// With `--verify`, each message in flight has a slot of its own.
+    /// Where messages differ: each checked or forwarded one in flight, or each different frame, has a slot of its own.
     own_slots: Option<usize>,
     steps: bool,
 }
@@ -47,11 +51,18 @@ impl Layout {
             source_len: 0,
             target_len: 0,
             headroom: if plan.connection == Connection::Ud { LINE } else { 0 },
-            own_slots: plan.verify.then_some(plan.tx_depth.max(receives) as usize),
-            steps: !plan.test.is_latency(),
+            own_slots: match plan.frames {
+                Some(frames) if frames.forwards => Some((plan.tx_depth.max(receives) as usize).max(POLL_BATCH)),
+                Some(frames) => Some(frames.period() as usize),
+                None => plan.verify.then_some(plan.tx_depth.max(receives) as usize),
+            },
+            // Encrypted blocks are counted from the start of the buffer.
+            steps: !plan.test.is_latency() && plan.offloads.cipher.is_none(),
         };
         let walk = layout.walk(plan.size);
-        let span = (walk.stride * walk.slots).max(cycle).next_multiple_of(CYCLE);
+        // A frame of any length may arrive in the last slot.
+        let overhang = plan.frames.map_or(0, |_| frames::LARGEST as usize);
+        let span = (walk.stride * walk.slots + overhang).max(cycle).next_multiple_of(CYCLE);
         // An idle area keeps one page, so that every address given to the peer is a valid one.
         layout.source_len = if plan.posts(side) { span } else { CYCLE };
         layout.target_len = if plan.posts(side.other()) { span } else { CYCLE };
@@ -59,7 +70,7 @@ impl Layout {
     }
 
     pub fn walk(&self, size: u32) -> Walk {
-        let stride = (size as usize).next_multiple_of(LINE) + self.headroom;
+        let stride = (size.max(1) as usize).next_multiple_of(LINE) + self.headroom;
         Walk { stride, slots: self.own_slots.unwrap_or(if self.steps { (CYCLE / stride).max(1) } else { 1 }) }
     }
 

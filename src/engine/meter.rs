@@ -72,6 +72,8 @@ pub struct Meter<C: Clock> {
     hurried: bool,
     peer_sent: Option<u64>,
     start: u64,
+    /// Where the length and the margins count from. Nothing while a lone receiver waits for its first frame.
+    origin: Option<u64>,
     next_attention: u64,
     next_sample: u64,
     posting_ended: u64,
@@ -105,6 +107,7 @@ impl<C: Clock> Meter<C> {
             hurried: false,
             peer_sent: None,
             start: 0,
+            origin: Some(0),
             next_attention: 0,
             next_sample: 0,
             posting_ended: 0,
@@ -131,11 +134,26 @@ impl<C: Clock> Meter<C> {
         self.samples.clear();
     }
 
+    /// The run's time begins at the first arrival, or at `release`. Until then, silence is no fault.
+    pub fn hold(&mut self) {
+        self.origin = None;
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.origin.is_none()
+    }
+
+    pub fn release(&mut self, now: u64) {
+        if self.origin.is_none() {
+            (self.origin, self.window.0) = (Some(now), now);
+        }
+    }
+
     /// Starts the run's clock. Everything is allocated before this.
     pub fn begin(&mut self) -> u64 {
         let now = self.clock.now();
         (self.start, self.window.0, self.waiting_since, self.last_completion) = (now, now, now, now);
-        self.next_sample = now + SAMPLE_NANOS;
+        (self.next_sample, self.origin) = (now + SAMPLE_NANOS, self.origin.map(|_| now));
         self.previous_sample = self.counting.then_some((now, self.totals));
         now
     }
@@ -241,7 +259,7 @@ impl<C: Clock> Meter<C> {
             },
             _ => u64::MAX,
         };
-        self.next_sample.min(self.start.saturating_add(offset))
+        self.next_sample.min(self.origin.unwrap_or(u64::MAX).saturating_add(offset))
     }
 
     #[cold]
@@ -260,6 +278,7 @@ impl<C: Clock> Meter<C> {
                 }
             }
         }
+        self.first_arrivals.into_iter().for_each(|(first, _)| self.release(first));
         self.follow_schedule(now);
         if now >= self.next_sample {
             self.ring.publish(now - self.start, self.totals, &mut self.interval);
@@ -269,7 +288,7 @@ impl<C: Clock> Meter<C> {
             }
         }
         self.next_attention = self.next_mark().min(now + COMMAND_NANOS);
-        if !waiting {
+        if !waiting || self.is_held() {
             self.waiting_since = now;
         }
         let silence = now.saturating_sub(self.waiting_since.max(self.last_completion).max(self.last_arrival));
@@ -290,8 +309,8 @@ impl<C: Clock> Meter<C> {
 
     fn follow_schedule(&mut self, now: u64) {
         let Schedule { length, margin_ns, drain_ns, .. } = self.schedule;
-        if let Some(nanos) = length.nanos() {
-            let elapsed = now - self.start;
+        if let Some((nanos, origin)) = length.nanos().zip(self.origin) {
+            let elapsed = now - origin;
             if margin_ns > 0 && self.window.1.is_none() {
                 if !self.counting && elapsed >= margin_ns {
                     (self.counting, self.window.0) = (true, now);
@@ -318,7 +337,8 @@ impl<C: Clock> Meter<C> {
     pub fn end_sending(&mut self, now: u64) -> Result<()> {
         let end = if self.phase == Phase::Over { self.last_completion.max(self.posting_ended) } else { now };
         self.sent.nanos = self.window.1.unwrap_or(end).saturating_sub(self.window.0);
-        let ran_its_time = self.schedule.length.nanos().is_some_and(|nanos| now - self.start >= nanos);
+        let ran_its_time =
+            self.schedule.length.nanos().zip(self.origin).is_some_and(|(nanos, origin)| now - origin >= nanos);
         if ran_its_time && self.totals.sent == 0 { Err(self.no_response(now - self.start)) } else { Ok(()) }
     }
 
@@ -349,7 +369,7 @@ impl<C: Clock> Meter<C> {
                 let rest = (self.totals.received - batch) as f64;
                 ((self.last_arrival - first) as f64 * self.totals.received as f64 / rest) as u64
             }
-            (None, _) => self.last_arrival.saturating_sub(self.start),
+            (None, _) => self.last_arrival.saturating_sub(self.origin.unwrap_or(self.start)),
         };
         let active =
             self.last_completion.max(self.last_arrival).max(self.posting_ended).max(self.start + self.sent.nanos);

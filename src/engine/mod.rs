@@ -1,16 +1,23 @@
 //! The measuring core: the plan, the transports, the timed loops and the threads that run them.
 
+pub mod ability;
+pub mod accelerator;
 pub mod align;
+pub mod cipher;
 mod clock;
 pub mod cores;
 pub mod crew;
 pub mod distribution;
 pub mod endpoint;
+mod foreign;
+pub mod frames;
 pub mod keys;
 pub mod layout;
 pub mod loops;
 mod memory;
 pub mod meter;
+pub mod offloads;
+mod packet;
 pub mod payload;
 pub mod placement;
 pub mod plan;

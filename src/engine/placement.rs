@@ -5,7 +5,13 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use crate::text::Text;
+use super::{
+    accelerator::{Accelerator, CudaMemory, Vendor},
+    cipher::Wrapping,
+    plan::{Carrier, Plan, Test},
+    rules::{exclude, require},
+};
+use crate::{failure::Result, text::Text};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum LinkLayer {
@@ -44,6 +50,8 @@ pub struct Placement {
     pub destination_lid: Option<u16>,
     pub completion_vector: u32,
     pub mapped_file: Option<MappedFile>,
+    pub accelerator: Option<Accelerator>,
+    pub wrapping: Option<Wrapping>,
     pub payload: Option<Arc<[u8]>>,
     pub home: Home,
     /// The most completions that one poll takes, where that is below the usual.
@@ -55,4 +63,29 @@ pub struct Placement {
     /// `-m`, `-I` and `-o` drop to what the device allows, as perftest's callers expect, and are not refused.
     pub settles_for_less: bool,
     pub sysfs: PathBuf,
+}
+
+impl Placement {
+    /// Refuses a plan that this host's kind of memory cannot serve.
+    pub fn check(&self, plan: &Plan) -> Result<()> {
+        let Some(accelerator) = &self.accelerator else { return Ok(()) };
+        let (name, memory) = (plan.test.to_string(), format!("{} memory", accelerator.vendor));
+        let (memory, frames) = ((true, &*memory), plan.frames.unwrap_or_default());
+        let by_the_cpu = [
+            (plan.transport != Carrier::Verbs, "this -d"),
+            (plan.inline.is_some_and(|size| size > 0), "-I"),
+            (plan.verify, "--verify"),
+            (frames.forwards, "-v"),
+            (plan.test.is_ping_pong() && !plan.has_arrivals(), "write-lat without --write-with-imm"),
+        ];
+        exclude(memory, &by_the_cpu, "the CPU would have to reach the buffer")?;
+        let elsewhere = [(self.mapped_file.is_some(), "--mmap"), (plan.hugepages, "--use-hugepages")];
+        exclude(memory, &elsewhere, "the buffers lie in one or the other")?;
+        exclude(memory, &[(plan.test == Test::RawFsRate, &name)], "it has no buffer")?;
+        let is_paged = accelerator.memory != CudaMemory::Device;
+        exclude(memory, &[(plan.offloads.on_demand && !is_paged, "--odp")], "only --cuda-mem-type 1 and 4 are paged")?;
+        require((plan.offloads.on_demand, "--odp"), &[(is_paged, "this --cuda-mem-type")])?;
+        let own_bytes = [(self.payload.is_some(), "--payload-file-path"), (plan.test.is_raw(), &*name)];
+        exclude((accelerator.vendor == Vendor::Habana, memory.1), &own_bytes, "its library cannot fill a buffer")
+    }
 }

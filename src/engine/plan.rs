@@ -5,6 +5,10 @@ use std::{fmt, net::Ipv6Addr, time::Duration};
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
+use super::{
+    frames::{self, Frames},
+    offloads::{Limiter, Offloads},
+};
 use crate::units;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -26,6 +30,14 @@ pub enum Test {
     SendLat,
     #[value(alias = "atomic_lat")]
     AtomicLat,
+    #[value(alias = "raw_bw")]
+    RawBw,
+    #[value(alias = "raw_lat")]
+    RawLat,
+    #[value(alias = "raw_burst_lat")]
+    RawBurstLat,
+    #[value(alias = "raw_fs_rate")]
+    RawFsRate,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +54,7 @@ pub enum LatencyKind {
     HalfRoundTrip,
     RoundTrip,
     Completion,
+    RuleCreation,
 }
 
 impl LatencyKind {
@@ -50,6 +63,7 @@ impl LatencyKind {
             Self::HalfRoundTrip => "half round trip",
             Self::RoundTrip => "round trip",
             Self::Completion => "post to completion",
+            Self::RuleCreation => "making one flow rule",
         }
     }
 }
@@ -60,13 +74,15 @@ impl Test {
             Self::WriteBw | Self::WriteLat => Verb::Write,
             Self::ReadBw | Self::ReadLat => Verb::Read,
             Self::SendBw | Self::SendLat => Verb::Send,
+            Self::RawBw | Self::RawLat | Self::RawBurstLat | Self::RawFsRate => Verb::Send,
             Self::AtomicBw | Self::AtomicLat => Verb::Atomic,
         }
     }
 
     pub fn latency_kind(self) -> LatencyKind {
         match self {
-            Self::WriteLat | Self::SendLat => LatencyKind::HalfRoundTrip,
+            Self::WriteLat | Self::SendLat | Self::RawLat | Self::RawBurstLat => LatencyKind::HalfRoundTrip,
+            Self::RawFsRate => LatencyKind::RuleCreation,
             Self::ReadLat | Self::AtomicLat => LatencyKind::RoundTrip,
             _ => LatencyKind::Completion,
         }
@@ -74,6 +90,15 @@ impl Test {
 
     pub fn is_latency(self) -> bool {
         self.latency_kind() != LatencyKind::Completion
+    }
+
+    pub fn is_raw(self) -> bool {
+        matches!(self, Self::RawBw | Self::RawLat | Self::RawBurstLat | Self::RawFsRate)
+    }
+
+    /// Whether it waits for each message's answer before it sends the next.
+    pub fn is_one_at_a_time(self) -> bool {
+        self.is_latency() && self != Self::RawBurstLat
     }
 
     pub fn is_ping_pong(self) -> bool {
@@ -89,7 +114,7 @@ impl Test {
     pub fn next_verb(self) -> Self {
         let all = Self::value_variants();
         let index = self as usize;
-        all[index / 4 * 4 + (index + 1) % 4]
+        if self.is_raw() { self } else { all[index / 4 * 4 + (index + 1) % 4] }
     }
 
     /// perftest's count where none is given.
@@ -109,6 +134,8 @@ impl fmt::Display for Test {
 pub enum Carrier {
     Verbs,
     Tcp,
+    /// Raw frames through AF_PACKET.
+    Packet,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
@@ -119,11 +146,28 @@ pub enum Connection {
     Rc,
     Uc,
     Ud,
+    Xrc,
+    Dc,
+    Srd,
+    #[value(skip)]
+    Raw,
+}
+
+impl Connection {
+    /// A QP of these either sends or receives, and receives through a shared queue.
+    pub fn is_one_way(self) -> bool {
+        matches!(self, Self::Xrc | Self::Dc)
+    }
+
+    /// Whether the QP itself has a timeout and a count of retries.
+    pub fn retries(self) -> bool {
+        self == Self::Rc || self.is_one_way()
+    }
 }
 
 impl fmt::Display for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.to_possible_value().ok_or(fmt::Error)?.get_name())
+        f.pad(self.to_possible_value().as_ref().map_or("RawEth", |value| value.get_name()))
     }
 }
 
@@ -274,6 +318,11 @@ pub struct Plan {
     /// The client connects anew after a fault, so a silent path is given up sooner.
     pub endures: bool,
     pub path: Path,
+    #[serde(skip_serializing_if = "Offloads::is_unused")]
+    pub offloads: Offloads,
+    /// For the raw Ethernet tests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub frames: Option<Frames>,
 }
 
 impl Default for Plan {
@@ -288,12 +337,15 @@ impl Plan {
         Self {
             test,
             transport: Carrier::Verbs,
-            connection: Connection::Rc,
+            connection: if test.is_raw() { Connection::Raw } else { Connection::Rc },
             direction: Direction::Out,
             atomic: AtomicKind::FetchAndAdd,
             immediate: false,
             size: match test {
                 Test::AtomicBw | Test::AtomicLat => 8,
+                Test::RawBw => frames::USUAL_LARGEST,
+                Test::RawLat | Test::RawBurstLat => frames::SMALLEST,
+                Test::RawFsRate => 0,
                 _ if test.is_latency() => 2,
                 _ => 65536,
             },
@@ -301,7 +353,7 @@ impl Plan {
             margin_ns: 0,
             qps: 1,
             threads: 1,
-            tx_depth: if test.is_latency() { 1 } else { 128 },
+            tx_depth: if test.is_one_at_a_time() { 1 } else { 128 },
             rx_depth: 512,
             cq_mod: None,
             post_list: 1,
@@ -322,7 +374,9 @@ impl Plan {
             hugepages: false,
             relaxed_ordering: true,
             endures: false,
-            path: Path::default(),
+            path: Path { hop_limit: if test.is_raw() { 64 } else { 255 }, ..Path::default() },
+            offloads: Offloads::default(),
+            frames: test.is_raw().then(Frames::default),
         }
     }
 
@@ -332,7 +386,37 @@ impl Plan {
 
     /// Whether this side posts anything: its own requests, or the replies of a ping-pong.
     pub fn posts(&self, side: Side) -> bool {
-        self.initiates(side) || self.test.is_ping_pong()
+        self.initiates(side) || self.test.is_ping_pong() || self.answers(side)
+    }
+
+    /// This side sends only as frames arrive: it forwards them, or replies to a burst.
+    pub fn answers(&self, side: Side) -> bool {
+        !self.initiates(side) && self.frames.is_some_and(|frames| frames.forwards || self.test == Test::RawBurstLat)
+    }
+
+    /// A raw test with no control connection.
+    pub fn is_alone(&self) -> bool {
+        self.frames.is_some_and(|frames| frames.is_alone)
+    }
+
+    /// Whether each lane has a QP to send and another to receive. perftest makes both in every latency test.
+    pub fn doubles_qps(&self) -> bool {
+        self.connection.is_one_way() && (self.test.is_latency() || self.direction == Direction::Both)
+    }
+
+    /// The QPs that one side makes.
+    pub fn qp_count(&self) -> u32 {
+        self.qps << u32::from(self.doubles_qps())
+    }
+
+    pub fn shares_receives(&self) -> bool {
+        self.srq || self.connection.is_one_way()
+    }
+
+    /// The messages a second that the limiter lets through. The adapter's own limiters hold each QP to the rate.
+    pub fn allowed_per_second(&self, size: u32) -> Option<f64> {
+        let qps = if self.offloads.limiter == Limiter::Software { 1 } else { self.qps };
+        self.rate.map(|rate| rate.messages_per_second(size) * f64::from(qps))
     }
 
     /// A checked write carries an immediate, which is how its target learns of it.
@@ -342,7 +426,7 @@ impl Plan {
 
     /// Whether the target sees each message arrive.
     pub fn has_arrivals(&self) -> bool {
-        self.test.verb() == Verb::Send || self.with_immediate()
+        (self.test.verb() == Verb::Send && self.test != Test::RawFsRate) || self.with_immediate()
     }
 
     /// The ping-pong of plain writes trusts the last byte to land last.
@@ -351,7 +435,7 @@ impl Plan {
     }
 
     pub fn is_reliable(&self) -> bool {
-        self.connection == Connection::Rc
+        self.connection.retries() || self.connection == Connection::Srd || self.test == Test::RawFsRate
     }
 
     /// This side only lends its memory, and sees nothing of the traffic.
@@ -366,7 +450,7 @@ impl Plan {
 
     /// Whether its engines wait by polling rather than by sleeping.
     pub fn spins(&self) -> bool {
-        !self.events && (self.transport == Carrier::Verbs || self.test.is_latency())
+        !self.events && (self.transport != Carrier::Tcp || self.test.is_latency())
     }
 
     /// How many requests one QP may have outstanding.
@@ -381,6 +465,7 @@ impl Plan {
     /// Every how many requests one is signalled.
     pub fn moderation(&self, size: u32) -> u32 {
         let usual = match self.post_list {
+            _ if self.connection == Connection::Srd => 1,
             1 if size > 8192 => 1,
             1 => 100,
             list => list,
@@ -412,7 +497,9 @@ impl Plan {
     pub fn shape(&self) -> String {
         let (kind, lane) = match self.transport {
             Carrier::Tcp => ("TCP".to_owned(), "conn"),
+            _ if self.test == Test::RawFsRate => return "flow rules".to_owned(),
             Carrier::Verbs => (self.connection.to_string(), "QP"),
+            Carrier::Packet => (self.connection.to_string(), "sockets"),
         };
         let usual_depth = Self::new(self.test).tx_depth;
         let words = [
@@ -425,6 +512,6 @@ impl Plan {
             (self.direction == Direction::Both).then(|| "both ways".to_owned()),
             (self.direction == Direction::In).then(|| "reversed".to_owned()),
         ];
-        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+        words.into_iter().flatten().chain(self.offloads.words()).collect::<Vec<_>>().join(" ")
     }
 }

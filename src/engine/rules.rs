@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::plan::{AtomicKind, Carrier, Connection, Direction, Length, Path, Plan, Verb};
+use super::plan::{AtomicKind, Carrier, Connection, Direction, Length, Plan, Test, Verb};
 use crate::failure::{Failure, Result};
 
 pub const SIZES: RangeInclusive<u32> = 1..=i32::MAX as u32;
@@ -37,17 +37,27 @@ pub fn require(needed: Choice<'_>, dependents: &[Choice<'_>]) -> Result<()> {
     }
 }
 
+pub fn within(option: &str, value: u32, range: RangeInclusive<u32>) -> Result<()> {
+    let hint = format!("Give a value from {} to {}.", range.start(), range.end());
+    match range.contains(&value) {
+        true => Ok(()),
+        false => Err(Failure::usage(format!("{option} {value} is out of range"), hint)),
+    }
+}
+
 impl Plan {
     pub fn check(&self) -> Result<()> {
         self.check_ranges()?;
         self.check_test()?;
         self.check_queues()?;
+        self.check_frames()?;
+        self.check_offloads()?;
         self.check_transport()
     }
 
     fn check_ranges(&self) -> Result<()> {
         let ranges = [
-            ("-s", self.size, SIZES),
+            ("-s", self.size, if self.test == Test::RawFsRate { 0..=0 } else { SIZES }),
             ("-q", self.qps, QPS),
             ("--threads", self.threads, THREADS),
             ("-t", self.tx_depth, DEPTHS),
@@ -63,14 +73,11 @@ impl Plan {
             ("--retry-count", self.path.retry_count.into(), 0..=7),
             ("--flow-label", self.path.flow_label, 0..=0xf_ffff),
         ];
-        if let Some((option, value, range)) = ranges.iter().find(|(_, value, range)| !range.contains(value)) {
-            let hint = format!("Give a value from {} to {}.", range.start(), range.end());
-            return Err(Failure::usage(format!("{option} {value} is out of range"), hint));
-        }
+        ranges.into_iter().try_for_each(|(option, value, range)| within(option, value, range))?;
         if matches!(self.length, Length::Messages(0) | Length::Nanos(0)) {
             return Err(Failure::usage("the run has no length", "Give -n or -D above zero."));
         }
-        if let Some(mtu) = self.mtu.filter(|mtu| !MTUS.contains(mtu)) {
+        if let Some(mtu) = self.mtu.filter(|mtu| !MTUS.contains(mtu) && !self.test.is_raw()) {
             return Err(Failure::usage(format!("-m {mtu} is not an RDMA MTU"), "Give 256, 512, 1024, 2048 or 4096."));
         }
         if self.rate.is_some_and(|rate| !(1e-3..1e15).contains(&rate.messages_per_second(self.size))) {
@@ -88,16 +95,15 @@ impl Plan {
     fn check_test(&self) -> Result<()> {
         let (name, verb) = (self.test.to_string(), self.test.verb());
         let test = |applies: bool| (applies, name.as_str());
-        let one_at_a_time = [
+        let side_by_side = [
             (self.direction == Direction::Both, "-b"),
             (self.threads > 1, "--threads"),
             (self.qps > 1, "-q"),
-            (self.post_list > 1, "-l"),
-            (self.tx_depth > 1, "-t"),
             (self.cq_mod.is_some_and(|every| every > 1), "-Q"),
-            (self.burst.is_some(), "--burst-size"),
         ];
-        exclude(test(self.test.is_latency()), &one_at_a_time, "a latency test has one message in flight")?;
+        let queued = [(self.post_list > 1, "-l"), (self.tx_depth > 1, "-t"), (self.burst.is_some(), "--burst-size")];
+        exclude(test(self.test.is_latency()), &side_by_side, "a latency test times each message of one QP")?;
+        exclude(test(self.test.is_one_at_a_time()), &queued, "a latency test has one message in flight")?;
         let gap = (self.gap_ns > 0, "--latency-gap");
         exclude(test(!self.test.is_latency()), &[gap], "--rate-limit paces a bandwidth test")?;
         exclude(gap, &[(self.rate.is_some(), "--rate-limit")], "each sets when the next message leaves")?;
@@ -111,7 +117,8 @@ impl Plan {
         exclude(test(!self.has_arrivals()), &receiving, "it posts no receives")?;
         let watches_memory = self.test.is_ping_pong() && !self.has_arrivals();
         exclude(test(watches_memory), &[(self.events, "-e")], "a write raises no event without --write-with-imm")?;
-        require((self.rate.is_some(), "--rate-limit"), &[(self.burst.is_some(), "--burst-size")])?;
+        let has_bursts = self.rate.is_some() || self.test == Test::RawBurstLat;
+        require((has_bursts, "--rate-limit"), &[(self.burst.is_some(), "--burst-size")])?;
         require((self.length.nanos().is_some(), "-D"), &[(self.margin_ns > 0, "-f")])?;
         let no_time_left = self.length.nanos().is_some_and(|nanos| nanos <= self.margin_ns.saturating_mul(2));
         exclude((self.margin_ns > 0, "this -f"), &[(no_time_left, "-D")], "two margins leave no time to count")
@@ -130,7 +137,7 @@ impl Plan {
     }
 
     fn check_transport(&self) -> Result<()> {
-        let (name, verb, path, usual) = (self.test.to_string(), self.test.verb(), self.path, Path::default());
+        let (name, verb, path, usual) = (self.test.to_string(), self.test.verb(), self.path, Self::new(self.test).path);
         let (uc, ud) = (self.connection == Connection::Uc, self.connection == Connection::Ud);
         let group = (self.multicast.is_some(), "-g");
         let tos = (path.type_of_service.is_some(), "-T");
@@ -146,7 +153,7 @@ impl Plan {
         let verbs_only = [
             group,
             tos,
-            (!self.is_reliable(), "-c"),
+            (self.connection != Connection::Rc, "-c"),
             (self.rdma_cm, "-R"),
             (self.srq, "--use-srq"),
             (self.immediate, "an immediate"),
@@ -162,10 +169,24 @@ impl Plan {
         exclude(group, &beyond_one_sender, "a group has one unconnected sender")?;
         exclude((uc, "-c UC"), &[(self.test.fetches(), &name)], "only RC can read")?;
         exclude((ud, "-c UD"), &[(verb != Verb::Send, &name)], "UD can only send")?;
-        exclude((uc, "-c UC"), &[(self.rdma_cm, "-R")], "rdma_cm connects RC and UD")?;
-        exclude((!self.is_reliable(), "-c"), &retries, "only RC retries")?;
+        let (rc, kind) = (self.connection == Connection::Rc, format!("-c {}", self.connection));
+        let (dc, srd) = ((self.connection == Connection::Dc, &*kind), (self.connection == Connection::Srd, &*kind));
+        exclude((!rc && !ud, &kind), &[(self.rdma_cm, "-R")], "rdma_cm connects RC and UD")?;
+        exclude((!self.connection.retries(), &kind), &retries, "only RC, XRC and DC take it")?;
+        exclude((!rc && !uc && !ud, &kind), &[(self.verify, "--verify")], "it checks RC, UC and UD")?;
+        let beyond_srd =
+            [(verb == Verb::Atomic, &*name), (self.srq, "--use-srq"), (self.outstanding_reads.is_some(), "-o")];
+        exclude(srd, &beyond_srd, "SRD has no such thing")?;
+        exclude(srd, &[(self.cq_mod.is_some_and(|every| every > 1), "-Q")], "each of its requests is signalled")?;
+        exclude(
+            srd,
+            &[(verb == Verb::Write && self.inline.is_some_and(|size| size > 0), "-I")],
+            "only its sends go inline",
+        )?;
+        let needs_extended = [dc, (srd.0 && verb != Verb::Send, &*kind)];
+        exclude((self.old_post_send, "--use-old-post-send"), &needs_extended, "ibv_post_send cannot address it")?;
         exclude((self.rdma_cm, "-R"), &addressing, "rdma_cm chooses the path, and -T its class")?;
-        require((self.rdma_cm, "-R"), &[tos])?;
+        require((self.rdma_cm || self.test.is_raw(), "-R"), &[tos])?;
 
         let unreliable_check = (self.verify && !self.is_reliable(), "--verify on UC or UD");
         exclude(unreliable_check, &[(verb == Verb::Write, &name)], "a lost credit would stop the run")?;

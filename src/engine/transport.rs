@@ -35,6 +35,7 @@ pub struct Arrival {
     pub lane: usize,
     /// Where in the memory a sent payload lies.
     pub offset: usize,
+    pub len: u32,
 }
 
 /// A lane is one QP or one TCP connection. The polls append to vectors that have room for `POLL_BATCH`.

@@ -159,7 +159,7 @@ impl<T: Transport> Transport for Verified<T> {
 
     fn poll_arrivals(&mut self, arrivals: &mut Vec<Arrival>) -> Result<()> {
         self.inner.poll_arrivals(arrivals)?;
-        for &Arrival { lane, offset } in arrivals.iter() {
+        for &Arrival { lane, offset, .. } in arrivals.iter() {
             let next = self.arrived[lane].advance(&self.walk);
             let offset = if self.verb == Verb::Write { self.layout.target(lane).start + next.offset } else { offset };
             // After a loss only the message itself can say which one it is.

@@ -13,14 +13,16 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::{
     clock::CycleClock,
     cores,
+    frames::{Framed, Station},
     keys::Keys,
     layout::Layout,
     loops::{Loops, Run, Turn},
     memory::{Backing, Memory},
     meter::{Meter, Outcome},
+    packet::{self, Packets},
     payload,
     placement::{Home, MappedFile, Placement},
-    plan::{Plan, Side, Verb},
+    plan::{Carrier, Plan, Side, Test, Verb},
     ring::EngineEnd,
     tcp::Tcp,
     transport::Transport,
@@ -28,13 +30,16 @@ use super::{
     verify::Verified,
 };
 use crate::{
-    failure::{Failure, Result},
+    failure::{Cause, Failure, Result},
     text::Text,
 };
 
 /// A greeting on an unreliable path is sent this many times, and awaited this long.
 const GREETINGS: usize = 3;
 const GREETING_PATIENCE: Duration = Duration::from_secs(2);
+
+pub const RAW_SILENCE: &str =
+    "Start the server first, with the same -s, addresses and ports; check -B and -E, and the link.";
 
 /// One engine's share of a plan.
 pub struct Assignment {
@@ -45,8 +50,9 @@ pub struct Assignment {
     pub mtu: u32,
     pub placement: Placement,
     pub core: Option<usize>,
-    /// Nothing for TCP.
+    /// A port for verbs, and otherwise an interface.
     pub port: Option<Port>,
+    pub interface: Option<Text>,
 }
 
 /// Which of the device's fast paths an engine got.
@@ -68,6 +74,15 @@ pub struct EngineFacts {
     pub core: Option<usize>,
     pub shares_core: bool,
     pub features: Option<Features>,
+    /// Nothing for host memory.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub buffer: Option<BufferFacts>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BufferFacts {
+    pub place: Text,
+    pub bytes: u64,
 }
 
 /// A number that crosses the data path before the test does.
@@ -143,25 +158,50 @@ impl Worker {
         let lease = job.plan.works(job.side).then(|| cores::pin(job.core, &near, &job.placement.sysfs)).transpose()?;
         let memory = Arc::new(self.allocate(numa_node)?);
         let mut facts = EngineFacts {
-            device: job.port.as_ref().map_or("tcp".into(), |port| port.endpoint.device.clone()),
+            device: job
+                .port
+                .as_ref()
+                .map_or(if job.plan.transport == Carrier::Tcp { "tcp" } else { "packet" }.into(), |port| {
+                    port.endpoint.device.clone()
+                }),
             port: job.port.as_ref().and_then(|port| port.endpoint.port),
             core: lease.as_ref().map(|lease| lease.core),
             shares_core: lease.as_ref().is_some_and(|lease| lease.shared),
             features: None,
+            buffer: None,
         };
+        if let Some(interface) = job.interface.as_ref().filter(|_| job.plan.transport == Carrier::Packet) {
+            let mac = Some(packet::mac_of(interface)?);
+            self.reply(Reply::Opened(Keys { mac, ..Keys::blank(job.layout.lanes) }, facts));
+            let Ok(Order::Aim(peer, _)) = self.orders.recv() else { return Ok(()) };
+            let Some(station) = Station::of(job, mac, peer.mac)? else { return Ok(()) };
+            station.write_frames(job, &memory);
+            return self
+                .obey(Framed::new(Packets::new(job, interface, &station, memory)?, job, station.frames), |_, _| {
+                    Ok(None)
+                });
+        }
         let Some(port) = &job.port else {
             self.reply(Reply::Opened(Keys::blank(job.layout.lanes), facts));
             let Ok(Order::Aim(_, sockets)) = self.orders.recv() else { return Ok(()) };
             return self.serve(Tcp::new(&job.plan, job.side, job.layout, memory, sockets)?, |_, _| Ok(None));
         };
-        let mut link = Link::open(job, port, memory)?;
-        facts.features = Some(link.features());
+        let mut link = Link::open(job, port, memory.clone())?;
+        (facts.features, facts.buffer) = (Some(link.features()), link.buffer_facts());
         let qpns: Vec<u32> = link.keys.lanes.iter().map(|key| key.qpn).collect();
         self.reply(Reply::Opened(link.keys.clone(), facts));
         let Ok(Order::Connect(peer)) = self.orders.recv() else { return Ok(()) };
         let resolved = link.connect(job, &peer)?;
         self.reply(Reply::Done(None));
         let Ok(Order::Aim(peer, _)) = self.orders.recv() else { return Ok(()) };
+        if let Some(station) = Station::of(job, link.keys.mac, peer.mac)? {
+            if job.plan.test == Test::RawFsRate {
+                return self.obey(link.rule_maker(&station), |_, _| Ok(None));
+            }
+            station.write_frames(job, &memory);
+            link.station_up(job, &station)?;
+            return self.obey(Framed::new(link.aim(job, &peer, &resolved)?, job, station.frames), |_, _| Ok(None));
+        }
         self.serve(link.aim(job, &peer, &resolved)?, |channel: &mut Channel, greeting| match greeting {
             Greeting::Await => channel.receive_words(1, GREETING_PATIENCE),
             Greeting::AwaitIntroductions => channel.receive_words(qpns.len(), GREETING_PATIENCE),
@@ -238,8 +278,13 @@ impl Worker {
         let walk = layout.walk(run.size);
         let words = (0..layout.lanes)
             .flat_map(|lane| (0..walk.slots).map(move |slot| layout.target(lane).start + walk.offset_of(slot)));
-        let atomic_sum = (plan.test.verb() == Verb::Atomic && plan.posts(side.other()))
+        let in_host_memory = self.job.placement.accelerator.is_none();
+        let atomic_sum = (plan.test.verb() == Verb::Atomic && plan.posts(side.other()) && in_host_memory)
             .then(|| words.map(|word| transport.memory().read_u64(word)).fold(0, u64::wrapping_add));
+        let ran = ran.map_err(|failure| match failure.cause {
+            Cause::NoResponse if plan.test.is_raw() => Failure { hint: RAW_SILENCE.into(), ..failure },
+            _ => failure,
+        });
         self.reply(Reply::Finished(Box::new(Outcome { cpu_ns, atomic_sum, ..meter.outcome() }), ran.err()));
     }
 }

@@ -1,7 +1,7 @@
 //! A one-shot server has options of its own. Those that shape the traffic must be the client's too.
 
 use crate::{
-    engine::plan::{Carrier, Connection, Length, Plan, Side},
+    engine::plan::{Carrier, Connection, Length, Plan, Side, Verb},
     failure::{Failure, Result},
 };
 
@@ -53,7 +53,13 @@ impl Expectation {
                 |plan: &Plan| [plan.tx_depth, plan.rx_depth, plan.post_list, plan.recv_post_list, plan.srq.into()];
             same("-t, -r, -l, --recv_post_list or --use-srq", queues(ours), queues(theirs))?;
         }
-        let size = if ours.connection == Connection::Ud { ours.size.min(mtu) } else { ours.size };
+        same("--aes_xts", ours.offloads.cipher.is_some(), theirs.offloads.cipher.is_some())?;
+        let size = match ours.connection {
+            Connection::Ud => ours.size.min(mtu),
+            // The client has cut its size to what the ports take.
+            Connection::Srd if ours.test.verb() == Verb::Send && theirs.size >= mtu => ours.size.min(theirs.size),
+            _ => ours.size,
+        };
         let is_passive = ours.is_passive(Side::Server);
         let has_room = theirs.size <= size.max(crate::engine::layout::CYCLE as u32);
         if !(has_room && (is_passive || self.sweeps)) {

@@ -22,6 +22,8 @@ pub enum Permission {
     Sl,
     /// A partition other than the first.
     Pkey,
+    /// Raw Ethernet: a client chooses the frames that this host sends, and those that it takes from the kernel.
+    Raw,
 }
 
 pub struct Budget {
@@ -54,6 +56,7 @@ impl Budget {
         plan.check()?;
         let asked = [
             (plan.multicast.is_some(), Permission::Multicast, "multicast"),
+            (plan.test.is_raw(), Permission::Raw, "raw"),
             (plan.hugepages, Permission::Hugepages, "hugepages"),
             (plan.path.service_level > 0, Permission::Sl, "sl"),
             (plan.path.pkey_index > 0, Permission::Pkey, "pkey"),
@@ -68,7 +71,7 @@ impl Budget {
         }
         let needs = [
             (&self.engines, u64::from(plan.threads), "engines", "--threads"),
-            (&self.qps, plan.qps.into(), "QPs", "-q"),
+            (&self.qps, plan.qp_count().into(), "QPs", "-q"),
             (&self.mebibytes, plan.footprint(side).div_ceil(1 << 20), "MiB of memory", "-s, -q or -t"),
         ];
         let take = |(pool, amount, what, option): (&Arc<Semaphore>, u64, &str, &str)| {

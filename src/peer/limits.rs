@@ -3,7 +3,8 @@
 use crate::{
     engine::{
         endpoint::Endpoint,
-        plan::{Carrier, Connection, Path, Plan},
+        frames,
+        plan::{Carrier, Connection, Path, Plan, Verb},
         rules::require,
     },
     failure::{Failure, Result},
@@ -13,6 +14,7 @@ use crate::{
 pub struct Limits {
     pub mtu: u32,
     largest_message: u32,
+    largest_srd_transfer: Option<u32>,
     is_routed: bool,
     is_lenient: bool,
 }
@@ -28,6 +30,7 @@ impl Limits {
         Self {
             mtu: ports.clone().filter_map(|port| port.mtu).chain(agreed_mtu).min().unwrap_or(4096).clamp(256, 4096),
             largest_message: ports.clone().filter_map(|port| port.largest_message).min().unwrap_or(u32::MAX),
+            largest_srd_transfer: ports.clone().filter_map(|port| port.largest_srd_transfer).min(),
             is_routed: ports.into_iter().any(|port| port.gid.is_some()),
             is_lenient,
         }
@@ -36,12 +39,17 @@ impl Limits {
     pub fn largest_message(&self, plan: &Plan) -> u32 {
         match plan.connection {
             Connection::Ud => self.largest_message.min(self.mtu).min(plan.mtu.unwrap_or(u32::MAX)),
+            Connection::Srd if plan.test.verb() != Verb::Send => self.largest_srd_transfer.unwrap_or(u32::MAX),
+            Connection::Raw => plan.mtu.unwrap_or(frames::LARGEST),
             _ => self.largest_message,
         }
     }
 
     pub fn check(&self, plan: &Plan) -> Result<()> {
         plan.check()?;
+        if plan.test.is_raw() {
+            return Ok(());
+        }
         if let Some(asked) = plan.mtu.filter(|asked| *asked > self.mtu && !self.is_lenient) {
             let hint = "Leave out -m; on RoCE, 4096 needs an interface MTU of 4200 at both ends.";
             return Err(Failure::setup(format!("-m {asked} is above the active MTU, {}", self.mtu), hint));

@@ -15,7 +15,7 @@ use super::{
     greeting::{self, Greeting},
     perftest::{PATIENCE, Wire},
     server::{Server, ServerConfig},
-    session::{Session, Target, choose_site},
+    session::{Session, Target, check_host},
 };
 use crate::{
     engine::{
@@ -78,12 +78,7 @@ pub async fn await_caller(
     feed: &Feed,
 ) -> Result<Caller> {
     let plan = &expected.plan.clone();
-    choose_site(plan.transport, placement, target.wishes(plan)).await?;
-    if target.is_connectionless {
-        feed.notice(NoticeKind::Listening, "Listening to the group.");
-        let session = Session::answer(Wire::Nobody, &greeting::CONTROL, target, plan, placement.clone(), feed).await?;
-        return Ok(Caller::Perftest(Box::new(session)));
-    }
+    check_host(target, plan, placement).await?;
     // The plan that is run is the server's own, so it needs no consent.
     let permissions = Permission::value_variants().to_vec();
     let config = ServerConfig {

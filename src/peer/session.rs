@@ -30,8 +30,8 @@ use crate::{
         layout::CYCLE,
         loops::PeerKind,
         placement::Placement,
-        plan::{Carrier, Length, Plan, Side},
-        verbs::Wishes,
+        plan::{Carrier, Length, Plan, Side, Test},
+        verbs::{Wishes, device_names},
     },
     failure::{Cause, Failure, Result},
     text::Text,
@@ -55,7 +55,7 @@ pub struct Target {
     pub peer_devices: Vec<Text>,
     pub token: Option<Token>,
     pub manner: Manner,
-    /// A multicast receiver that has no control connection.
+    /// There is no control connection: for a multicast receiver, or one end of a raw test.
     pub is_connectionless: bool,
 }
 
@@ -89,6 +89,19 @@ pub struct Session {
 pub(super) async fn choose_site(carrier: Carrier, placement: &Placement, wishes: Wishes) -> Result<Site> {
     let placement = placement.clone();
     blocking(move || Site::choose(carrier, &placement, &wishes)).await
+}
+
+/// What is wrong here is said first, and before a one-shot peer is used up.
+pub(super) async fn check_host(target: &Target, plan: &Plan, placement: &Placement) -> Result<()> {
+    let (wishes, plan, placement) = (target.wishes(plan), plan.clone(), placement.clone());
+    blocking(move || {
+        placement.accelerator.as_ref().map_or(Ok(()), |accelerator| accelerator.check())?;
+        let site = Site::choose(plan.transport, &placement, &wishes)?;
+        // Without -d, the route to the peer may yet lead to another device.
+        let is_final = !placement.devices.is_empty() || device_names().len() == 1;
+        if is_final { site.check(&plan, &placement) } else { Ok(()) }
+    })
+    .await
 }
 
 pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
@@ -173,8 +186,7 @@ async fn meet_stock(
 impl Session {
     pub async fn open(target: &Target, plan: &Plan, placement: &Placement, feed: &Feed) -> Result<Self> {
         let mut wishes = target.wishes(plan);
-        // What is wrong here is said first, and before a one-shot server is used up.
-        choose_site(plan.transport, placement, wishes.clone()).await?;
+        check_host(target, plan, placement).await?;
 
         let (mut own_server, mut placement) = (JoinSet::new(), placement.clone());
         let (addresses, token) = match &target.host {
@@ -244,6 +256,22 @@ impl Session {
         Ok(Self::new(far, Side::Client, site, placement, peer, own_server).announce(feed))
     }
 
+    /// With no control connection. The engines then behave as they do toward a stock peer, which tells them nothing.
+    pub async fn alone(side: Side, target: &Target, plan: &Plan, placement: &Placement, feed: &Feed) -> Result<Self> {
+        check_host(target, plan, placement).await?;
+        let line = Line { wire: Wire::Nobody, side };
+        let (stock, site) = meet_stock(line, &greeting::CONTROL, target, plan, placement, target.wishes(plan)).await?;
+        match side {
+            Side::Server if plan.is_alone() => {
+                feed.notice(NoticeKind::Note, "The run's time begins at the first frame.")
+            }
+            Side::Server => feed.notice(NoticeKind::Listening, "Listening to the group."),
+            Side::Client => {}
+        }
+        Ok(Self::new(Far::Perftest(stock), side, site, placement.clone(), End::default(), JoinSet::new())
+            .announce(feed))
+    }
+
     /// With a stock client, whose greeting has been read.
     pub(super) async fn answer(
         mut wire: Wire,
@@ -275,9 +303,13 @@ impl Session {
         self
     }
 
-    /// Whether a stock peer holds us to a length that it knows.
+    /// Whether a stock peer holds us to a length that it knows, or the test has no meaning without a count.
     pub fn must_count(&self, plan: &Plan) -> bool {
-        matches!(&self.far, Far::Perftest(stock) if stock.negotiates || plan.keeps_perftest_busy(self.side))
+        match &self.far {
+            _ if plan.is_alone() => plan.test == Test::RawFsRate,
+            Far::Perftest(stock) => stock.negotiates || plan.keeps_perftest_busy(self.side),
+            Far::Ours(_) => false,
+        }
     }
 
     pub fn peer_kind(&self) -> PeerKind {
@@ -311,6 +343,7 @@ impl Session {
         self.limits().check(plan)?;
         self.release().await;
         let terms = match &self.far {
+            _ if plan.test.is_raw() => Terms { mtu: self.limits().mtu, cycle: CYCLE },
             Far::Ours(_) => Terms { mtu: plan.mtu.unwrap_or(u32::MAX).min(self.limits().mtu), cycle: CYCLE },
             Far::Perftest(stock) => stock.terms,
         };

@@ -19,7 +19,7 @@ use super::{
 use crate::{
     engine::{
         crew::{Crew, Terms},
-        endpoint::Site,
+        endpoint::{Site, is_rdma},
         keys::random_u32,
         layout::CYCLE,
         loops::PeerKind,
@@ -81,7 +81,9 @@ impl<'a> Visit<'a> {
         let (expected, mut index, mut has_run) = (self.shared.config.expected.as_ref(), 0, false);
         loop {
             match self.control.receive().await {
-                Ok(Message::Prepare { plan, mtu, end: client, keys }) if plan.transport == transport => {
+                Ok(Message::Prepare { plan, mtu, end: client, keys })
+                    if plan.transport == transport && !plan.is_alone() =>
+                {
                     let plan = expected.map_or_else(|| Ok((*plan).clone()), |expected| expected.agree(&plan, mtu))?;
                     self.release().await;
                     let peer = End { host: format!("{} ({})", client.host, self.address).into(), ..client };
@@ -130,7 +132,7 @@ impl<'a> Visit<'a> {
         }
         let is_offered = |device: &&Text| placement.devices.is_empty() || placement.devices.contains(device);
         let refused = match wanted.transport {
-            Carrier::Verbs if placement.devices.iter().any(|device| &**device == "tcp") => Some("RDMA".into()),
+            Carrier::Verbs if placement.devices.iter().any(|device| !is_rdma(device)) => Some("RDMA".into()),
             _ => wanted.devices.iter().find(|device| !is_offered(device)).cloned(),
         };
         if let Some(refused) = refused {
@@ -191,8 +193,9 @@ impl<'a> Visit<'a> {
 }
 
 impl Plan {
-    /// A server sends unreliable traffic only to an address that has shown itself to be the client's.
+    /// A server sends unreliable traffic only to an address that has shown itself to be the client's. Groups and raw
+    /// frames cannot be proved so, and need its consent instead.
     pub(super) fn needs_echo(&self) -> bool {
-        !self.is_reliable() && self.posts(Side::Server) && self.multicast.is_none()
+        !self.is_reliable() && self.posts(Side::Server) && self.multicast.is_none() && !self.test.is_raw()
     }
 }

@@ -35,6 +35,7 @@ fn fields(port: &PortFacts) -> serde_json::Value {
         "numa_node": port.numa_node,
         "lid": port.lid,
         "gids": port.gids,
+        "abilities": port.abilities,
         "testable": port.is_testable,
     })
 }

@@ -54,7 +54,12 @@ fn figures(figures: &Figures) -> Value {
 fn identity(segment: &Segment) -> Value {
     let mut devices: Vec<&str> = segment.here.endpoints.iter().map(|endpoint| &*endpoint.device).collect();
     devices.dedup();
-    json!({ "test": segment.plan.test, "device": devices.join(","), "transport": segment.plan.transport })
+    let mut fields =
+        json!({ "test": segment.plan.test, "device": devices.join(","), "transport": segment.plan.transport });
+    for (name, buffer) in [("buffer", segment.here.buffer()), ("peer_buffer", segment.peer.buffer())] {
+        buffer.into_iter().for_each(|buffer| fields[name] = json!(buffer.place));
+    }
+    fields
 }
 
 pub fn start(segment: &Segment) -> Object {

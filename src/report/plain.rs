@@ -43,7 +43,8 @@ fn describe(end: &End) -> String {
     let ports: Vec<String> = end.endpoints.iter().map(Endpoint::details).collect();
     let cores: Vec<String> = end.cores().map(|core| core.to_string()).collect();
     let cores = if cores.is_empty() { String::new() } else { format!(", core {}", cores.join(",")) };
-    format!("{} {}{cores}", end.host, ports.join(", "))
+    let buffer = end.buffer().map_or(String::new(), |buffer| format!(", buffers on {}", buffer.place));
+    format!("{} {}{cores}{buffer}", end.host, ports.join(", "))
 }
 
 pub fn opening(segment: &Segment, has_intervals: bool) -> String {
@@ -61,7 +62,9 @@ pub fn opening(segment: &Segment, has_intervals: bool) -> String {
         None => format!("{}  {}\n", segment.plan.test, segment.plan.shape()),
     };
     if segment.index == 0 {
-        let peer = if segment.peer_kind == PeerKind::Perftest {
+        let peer = if segment.plan.is_alone() {
+            "none: there is no control connection".to_owned()
+        } else if segment.peer_kind == PeerKind::Perftest {
             format!("{}, a perftest server", segment.peer.host)
         } else {
             describe(&segment.peer)

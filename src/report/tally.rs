@@ -88,15 +88,17 @@ impl RunTally {
     }
 
     /// Otherwise the interface's traffic is not the test's.
-    fn is_tcp(&self) -> bool {
-        self.segment.as_ref().is_some_and(|segment| segment.plan.transport == Carrier::Tcp)
+    fn is_in_kernel(&self) -> bool {
+        self.segment.as_ref().is_some_and(|segment| segment.plan.transport != Carrier::Verbs)
     }
 
     /// `name +12, name +3`, trouble first.
     pub fn rises(&self, whose: Whose, only_trouble: bool) -> Option<String> {
         let mut rises: Vec<(bool, &str, u64)> = (self.moved.iter())
             .filter(|((side, _), _)| *side == whose)
-            .filter(|((_, name), (_, is_trouble))| *is_trouble || self.is_tcp() || !name.starts_with("statistics/"))
+            .filter(|((_, name), (_, is_trouble))| {
+                *is_trouble || self.is_in_kernel() || !name.starts_with("statistics/")
+            })
             .map(|((_, name), (rise, is_trouble))| (!is_trouble, catalogue::short(name), *rise))
             .filter(|(is_ordinary, ..)| !(only_trouble && *is_ordinary))
             .collect();

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use serde::Serialize;
 
-use crate::{counters::sysfs::PortId, text::Text, units};
+use crate::{counters::sysfs::PortId, engine::ability::Ability, text::Text, units};
 
 #[derive(Clone, Copy, Debug, Serialize)]
 pub struct GidFacts {
@@ -26,6 +26,7 @@ pub struct PortFacts {
     pub lid: Option<u16>,
     pub usual_gid: Option<GidFacts>,
     pub gids: Vec<GidFacts>,
+    pub abilities: Vec<Ability>,
 }
 
 impl PortFacts {

@@ -33,7 +33,7 @@ impl Figures {
     }
 
     pub fn bits_per_second(&self) -> Option<f64> {
-        self.per_second().map(|messages| messages * f64::from(self.size) * 8.0)
+        self.per_second().filter(|_| self.size > 0).map(|messages| messages * f64::from(self.size) * 8.0)
     }
 
     /// Parts run side by side, so their total takes as long as the longest.
@@ -226,7 +226,7 @@ impl Measurement {
     /// The limit holds for each direction.
     pub fn target_per_second(&self) -> Option<f64> {
         let ways = if self.segment.plan.direction == Direction::Both { 2.0 } else { 1.0 };
-        self.segment.plan.rate.map(|rate| rate.messages_per_second(self.total.size) * ways)
+        self.segment.plan.allowed_per_second(self.total.size).map(|allowed| allowed * ways)
     }
 
     /// The best and the worst sample. A run shorter than one sample has only its average.

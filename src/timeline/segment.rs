@@ -12,7 +12,7 @@ use crate::{
         keys::Keys,
         loops::PeerKind,
         plan::{Direction, Plan, Side},
-        worker::EngineFacts,
+        worker::{BufferFacts, EngineFacts},
     },
     text::{Text, host_name},
     units,
@@ -48,6 +48,15 @@ impl End {
 
     pub fn cores(&self) -> impl Iterator<Item = usize> {
         self.engines.iter().filter_map(|engine| engine.core)
+    }
+
+    /// Where its buffers live, unless that is host memory.
+    pub fn buffer(&self) -> Option<BufferFacts> {
+        let mut all = self.engines.iter().filter_map(|engine| engine.buffer.as_ref());
+        all.next().map(|first| BufferFacts {
+            bytes: all.fold(first.bytes, |sum, next| sum.saturating_add(next.bytes)),
+            ..first.clone()
+        })
     }
 
     /// Where the counters of this side's traffic are.
@@ -144,6 +153,13 @@ impl Segment {
 
     /// `mlx5_0/1 → node17 mlx5_0/1`.
     pub fn route(&self) -> String {
+        if self.plan.is_alone() {
+            return format!(
+                "{} {}",
+                self.here.devices(),
+                if self.side == Side::Client { "as the client" } else { "as the server" }
+            );
+        }
         let host = if self.is_local { String::new() } else { format!("{} ", self.peer.host) };
         let far = if self.peer_kind == PeerKind::Perftest { "perftest".to_owned() } else { self.peer.devices() };
         let arrow = match (self.plan.initiates(self.side), self.plan.initiates(self.side.other())) {

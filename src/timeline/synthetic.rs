@@ -40,7 +40,8 @@ pub fn end(host: &str) -> End {
         ..Endpoint::default()
     };
     let features = Some(Features { extended_posts: true, extended_polls: true, ..Features::default() });
-    let engine = EngineFacts { device: "demo0".into(), port: Some(1), core: Some(3), shares_core: false, features };
+    let engine =
+        EngineFacts { device: "demo0".into(), port: Some(1), core: Some(3), features, ..EngineFacts::default() };
     End { host: host.into(), endpoints: vec![endpoint], engines: vec![engine], facts: None }
 }
 

@@ -18,7 +18,9 @@ use super::{
 use crate::scale::span_label;
 use crate::{
     counters::catalogue::Severity,
+    engine::loops::PeerKind,
     failure::Failure,
+    timeline::segment::End,
     timeline::{Notice, Status},
     units,
 };
@@ -47,6 +49,13 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
                 (&current.segment, current.segment.here.cores().map(|core| core.to_string()).collect::<Vec<_>>());
             left.push(vec![Span::styled(format!(" {}", segment.plan.test), theme.strong())]);
             left.push(vec![Span::raw(format!(" {}", segment.plan.shape()))]);
+            let memory =
+                |end: &End| end.buffer().map(|buffer| buffer.place.split(" (").next().unwrap_or("").to_owned());
+            if let places @ ([Some(_), _] | [_, Some(_)]) = [memory(&segment.here), memory(&segment.peer)] {
+                let far = if segment.peer_kind == PeerKind::Ours { "host memory" } else { "?" };
+                let [here, peer] = [places[0].as_deref().unwrap_or("host memory"), places[1].as_deref().unwrap_or(far)];
+                left.push(vec![Span::styled(format!("  {here} ↔ {peer}"), theme.accent())]);
+            }
             left.push(vec![Span::styled(format!("  {}", segment.route()), theme.muted())]);
             left.extend(
                 (!cores.is_empty()).then(|| vec![Span::styled(format!("  core {}", cores.join(",")), theme.muted())]),

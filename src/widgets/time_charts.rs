@@ -11,6 +11,7 @@ use super::{
 use crate::scale::Scale;
 use crate::{
     counters::catalogue::Severity,
+    engine::offloads::Limiter,
     timeline::{
         Episode, Notice, Status,
         event::{NoticeKind, Whose},
@@ -155,7 +156,10 @@ fn present_rates(scene: &Scene<'_>) -> (Option<f64>, Option<f64>) {
 
 pub fn throughput(scene: &Scene<'_>, frame: Frame<'_>) {
     let (timeline, theme, (messages, bits)) = (scene.timeline, scene.theme, present_rates(scene));
-    let limit = timeline.current.as_ref().and_then(|current| current.segment.plan.rate);
+    let limit = timeline.current.as_ref().and_then(|current| {
+        let plan = &current.segment.plan;
+        Some(format!("limit {}{}", plan.rate?, if plan.offloads.limiter == Limiter::Software { "" } else { " a QP" }))
+    });
     let ceiling =
         timeline.current.as_ref().and_then(|current| current.ceiling.as_ref()).filter(|_| scene.view.cursor.is_none());
     let share =
@@ -164,7 +168,7 @@ pub fn throughput(scene: &Scene<'_>, frame: Frame<'_>) {
         (figure(scene, &timeline.throughput, bits, units::bit_rate), theme.throughput().line.bold()),
         (figure(scene, &timeline.message_rate, messages, units::message_rate), theme.messages().line),
         (share.filter(|_| limit.is_none()).unwrap_or_default(), theme.muted()),
-        (limit.map(|limit| format!("limit {limit}")).unwrap_or_default(), theme.muted()),
+        (limit.unwrap_or_default(), theme.muted()),
     ];
     let in_view = timeline.throughput.over(scene.window());
     let footer = in_view.map(|spread| {

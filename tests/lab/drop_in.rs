@@ -51,14 +51,23 @@ fn stock(test: &str) -> String {
 /// The server's output and the client's.
 #[track_caller]
 fn meet(server: &str, client: &str, options: &str) -> [Ran; 2] {
-    let listener = OneShot::start(&format!("{server} {options}"));
-    let line =
-        format!("timeout 240 {client} {options} -F -d {} -p {} {}", SITE.client_device, listener.port, SITE.address);
-    let client: Ran = Command::new("sh").args(["-c", &line]).output().unwrap().into();
-    assert_eq!(client.code, 0, "{line}\n{}{}", client.out, client.err);
-    let server = listener.finish();
-    assert_eq!(server.code, 0, "the server of {line}\n{}{}", server.out, server.err);
-    [server, client]
+    let attempt = || {
+        let listener = OneShot::start(&format!("{server} {options}"));
+        let line = format!(
+            "timeout 240 {client} {options} -F -d {} -p {} {}",
+            SITE.client_device, listener.port, SITE.address
+        );
+        let client: Ran = Command::new("sh").args(["-c", &line]).output().unwrap().into();
+        [listener.finish(), client]
+    };
+    // On an emulated processor, perftest now and then fails to calibrate its clock.
+    let is_calibrated = |ends: &[Ran; 2]| ends.iter().all(|end| !end.err.contains("Correlation coefficient"));
+    let ends =
+        std::iter::repeat_with(attempt).take(4).find(is_calibrated).expect("perftest never calibrated its clock");
+    for end in &ends {
+        assert_eq!(end.code, 0, "{server} against {client} {options}\n{}{}{}", end.out, ends[0].err, ends[1].err);
+    }
+    ends
 }
 
 /// The text without its figures, and without the differences that docs/perftest.md lists.

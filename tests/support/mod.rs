@@ -36,6 +36,19 @@ pub static REFNIC: LazyLock<PathBuf> = LazyLock::new(|| build("refnic"));
 /// Real data inside one process, with the quirks that Soft-RoCE lacks.
 pub static LOOPNIC: LazyLock<PathBuf> = LazyLock::new(|| build("loopnic"));
 
+/// The reference NIC with the features of mlx5 and EFA. It logs calls, and enforces their manuals' rules.
+pub static VENDOR_NIC: LazyLock<PathBuf> = LazyLock::new(|| build("refnic_vendor"));
+/// A folder for `LD_LIBRARY_PATH`, with the stand-in for each accelerator vendor's library under that library's name.
+pub static REFGPU: LazyLock<PathBuf> = LazyLock::new(|| {
+    let library = build("refgpu");
+    let folder = library.with_extension("d");
+    std::fs::create_dir_all(&folder).unwrap();
+    for name in ["libcuda.so.1", "libamdhip64.so", "libnrt.so.1", "libhl-thunk.so"] {
+        std::fs::copy(&library, folder.join(name)).unwrap();
+    }
+    folder
+});
+
 /// Tests whose engines must not wait for a core take turns.
 pub fn alone() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());

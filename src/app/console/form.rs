@@ -4,12 +4,15 @@ use std::{fs::OpenOptions, io, io::Write, path::PathBuf};
 
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
+use super::offer::Offer;
 use crate::{
     app::{
         profile,
         request::Request,
         settings::{Field, Settings, fields},
     },
+    counters::{accelerators, sysfs},
+    engine::{accelerator::Vendor, endpoint::PACKET_PREFIX},
     failure::{Failure, Result},
     text::Text,
     timeline::{host::HostHistory, inventory::PortFacts},
@@ -44,6 +47,9 @@ enum Saving {
 pub struct Form {
     pub settings: Settings,
     pub ports: Option<Vec<PortFacts>>,
+    /// Those that have a device in this host.
+    vendors: Vec<Vendor>,
+    interfaces: Vec<Text>,
     sysfs: PathBuf,
     selected: usize,
     saving: Option<Saving>,
@@ -71,7 +77,18 @@ impl Form {
             settings.set("test", "write-bw");
         }
         let checked = settings.request(&sysfs);
-        Self { settings, ports: None, sysfs, selected: 0, saving: None, message: None, checked, wrong: None }
+        Self {
+            settings,
+            ports: None,
+            vendors: Vec::new(),
+            interfaces: Vec::new(),
+            sysfs,
+            selected: 0,
+            saving: None,
+            message: None,
+            checked,
+            wrong: None,
+        }
     }
 
     pub fn replace(&mut self, mut settings: Settings) {
@@ -83,6 +100,8 @@ impl Form {
     }
 
     pub fn set_ports(&mut self, ports: Vec<PortFacts>) {
+        self.vendors = accelerators::list(&self.sysfs).iter().map(|found| found.vendor).collect();
+        self.interfaces = sysfs::interfaces(&self.sysfs).into_iter().map(|id| id.device).collect();
         self.ports = Some(ports);
         self.check();
     }
@@ -126,6 +145,19 @@ impl Form {
             .find(|port| if number.is_some() { port.id.port == number } else { &*port.state == "active" })
     }
 
+    fn offer(&self) -> Offer<'_> {
+        Offer {
+            settings: &self.settings,
+            abilities: self.chosen_port().map(|port| &port.abilities[..]),
+            vendors: &self.vendors,
+        }
+    }
+
+    fn rows(&self) -> impl Iterator<Item = Field> {
+        let offer = self.offer();
+        fields().filter(move |field| offer.shows(*field))
+    }
+
     fn choices(&self, field: Field) -> Vec<String> {
         let mut choices: Vec<String> = match field.name() {
             "ib-dev" => self
@@ -135,12 +167,13 @@ impl Form {
                 .filter(|port| port.is_testable)
                 .map(|port| port.id.device.to_string())
                 .chain(["tcp".into()])
+                .chain(self.interfaces.iter().map(|name| format!("{PACKET_PREFIX}{name}")))
                 .collect(),
             "ib-port" => self.device_ports().filter_map(|port| Some(port.id.port?.to_string())).collect(),
             "gid-index" => {
                 self.chosen_port().iter().flat_map(|port| &port.gids).map(|gid| gid.index.to_string()).collect()
             }
-            _ => field.choices(),
+            _ => field.choices().into_iter().filter(|value| self.offer().allows(field, value)).collect(),
         };
         choices.dedup();
         if !choices.is_empty() && field.name() != "test" {
@@ -159,7 +192,7 @@ impl Form {
     }
 
     pub fn select(&mut self, row: usize) {
-        self.selected = row.min(fields().count() - 1);
+        self.selected = row.min(self.rows().count() - 1);
     }
 
     pub fn step(&mut self, rows: isize) {
@@ -172,7 +205,8 @@ impl Form {
             self.saving = self.go_on_saving(saving, key);
             return None;
         }
-        let field = fields().nth(self.selected)?;
+        let field = self.rows().nth(self.selected)?;
+        let before = self.settings.clone();
         let (is_typed, has_control) = (field.choices().is_empty(), key.modifiers.contains(KeyModifiers::CONTROL));
         match key.code {
             KeyCode::Char('s') if has_control => self.saving = Some(Saving::Naming("rdmascope.toml".to_owned())),
@@ -203,6 +237,9 @@ impl Form {
             _ => return Some(Wish::Pass),
         }
         self.check();
+        // The edit may have changed which rows there are.
+        let row = self.rows().position(|row| row.name() == field.name()).filter(|_| self.settings != before);
+        self.select(row.unwrap_or(self.selected));
         None
     }
 
@@ -272,9 +309,9 @@ impl Form {
         });
         let port = self.chosen_port();
         FormScene {
-            rows: fields().map(row).collect(),
+            rows: self.rows().map(row).collect(),
             selected: self.selected,
-            help: fields().nth(self.selected).map(Field::help).unwrap_or_default(),
+            help: self.rows().nth(self.selected).map(Field::help).unwrap_or_default(),
             mistake: self.checked.as_ref().err().cloned(),
             message: prompt.or(self.message.clone()),
             commands: self.commands().map(Text::from),

@@ -2,6 +2,7 @@
 
 mod form;
 mod keys;
+mod offer;
 mod replay;
 mod state;
 mod terminal;

@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use rustix::thread::sched_setaffinity;
 
-use super::grammar::{Options, OwnOptions};
+use super::{
+    Program,
+    grammar::{Options, OwnOptions},
+};
 use crate::{
     app::{
         request::{Request, read_payload},
@@ -13,6 +16,8 @@ use crate::{
     },
     engine::{
         POLL_BATCH, cores,
+        endpoint::is_rdma,
+        frames,
         placement::Home,
         plan::{Length, Plan, Side, Test, Verb},
         rules::{MTUS, exclude, require},
@@ -43,16 +48,23 @@ fn drop_overridden(test: Test, settings: &mut Settings) -> Vec<String> {
     let has = |name: &str| settings.has(name);
     let has_arrivals =
         test.verb() == Verb::Send || has("write-with-imm") || (has("verify") && test.verb() == Verb::Write);
-    let is_odd_mtu = units::parse_size(settings.get("mtu")).is_ok_and(|mtu| !MTUS.map(u64::from).contains(&mtu));
+    let is_odd_mtu =
+        units::parse_size(settings.get("mtu")).is_ok_and(|mtu| !MTUS.map(u64::from).contains(&mtu) && !test.is_raw());
+    let is_srd = settings.get("connection").eq_ignore_ascii_case("SRD");
     let path = ["mtu", "sl", "pkey-index", "tclass", "flow-label", "hop-limit", "gid-index", "dlid"];
-    let rules: [(bool, &[&str], &str); 16] = [
+    let rules: [(bool, &[&str], &str); _] = [
         (has("run-infinitely"), &["all", "iters", "margin"], "with --run_infinitely"),
         (has("duration"), &["iters"], "with -D"),
         (!has("duration"), &["margin"], "without -D"),
         (!has("duration") && !has("run-infinitely"), &["cpu-util"], "without -D"),
         (has("all") && !has("run-infinitely"), &["size"], "with -a"),
         (!has_arrivals, &["rx-depth"], "on a test that posts no receives"),
-        (test.is_latency(), &["tx-depth", "cq-mod"], "on a latency test"),
+        (test.is_one_at_a_time(), &["tx-depth"], "on a latency test"),
+        (test.is_latency(), &["cq-mod"], "on a latency test"),
+        (is_srd, &["cq-mod", "outs", "qp-timeout", "retry-count"], "on SRD"),
+        (test.is_raw(), &["port"], "on a raw test"),
+        (test == Test::RawFsRate, &["size", "rx-depth"], "where nothing is sent"),
+        (has("mac-fwd"), &["bidirectional"], "with -v, whose row counts each frame once"),
         (has_arrivals || test.is_ping_pong(), &["perform-warm-up"], "where the other end counts the messages"),
         (is_unreliable(settings), &["qp-timeout", "retry-count"], "on UC and UD, which never retry"),
         (has("rdma-cm"), &path, "with -R, where rdma_cm chooses the path and -T its class"),
@@ -61,7 +73,7 @@ fn drop_overridden(test: Test, settings: &mut Settings) -> Vec<String> {
         (has("bidirectional"), &["reversed"], "with -b"),
         (!has("bidirectional"), &["report-both"], "without -b"),
         (!has("mcg"), &["MGID"], "without -g"),
-        (!has("rate-limit"), &["rate-units"], "without --rate_limit"),
+        (!has("rate-limit"), &["rate-units", "rate-limit-type"], "without --rate_limit"),
     ];
     let mut notes = Vec::new();
     for (_, names, when) in rules.into_iter().filter(|(applies, ..)| *applies) {
@@ -90,7 +102,10 @@ fn fill_in(test: Test, settings: &mut Settings) {
         settings.set("cq-mod", &moderation.unwrap_or_default());
     }
     // iWARP's credits work only where both ends arrive at the same depth.
-    if (test.verb() == Verb::Send || settings.has("write-with-imm")) && settings.get("ib-dev") != "tcp" {
+    if (test.verb() == Verb::Send || settings.has("write-with-imm"))
+        && settings.get("ib-dev") != "tcp"
+        && !test.is_raw()
+    {
         let mut depth = number(settings, "rx-depth").unwrap_or(usual.rx_depth.into()).min(count.unwrap_or(u64::MAX));
         if let Some(count) = count.filter(|_| depth == 512 && is_unreliable(settings) && !settings.has("verify")) {
             depth = count.min(MOST_UNRELIABLE_RECEIVES);
@@ -98,12 +113,16 @@ fn fill_in(test: Test, settings: &mut Settings) {
         depth += if settings.has("all") { 0 } else { depth % 2 };
         settings.set("rx-depth", &depth.max(number(settings, "recv-post-list").unwrap_or(0)).to_string());
     }
+    if let (true, Ok(size)) = (test.is_raw(), units::parse_size(settings.get("size"))) {
+        let largest = units::parse_size(settings.get("mtu")).unwrap_or(frames::USUAL_LARGEST.into());
+        settings.set("size", &size.min(largest).max(frames::SMALLEST.into()).to_string());
+    }
     let seconds = units::parse_time(settings.get("duration"), Duration::from_secs(1)).ok().map(|time| time.as_secs());
     if let Some(seconds) = seconds.filter(|_| !settings.has("margin") && !settings.has("run-infinitely")) {
         settings.set("margin", &(seconds / 4).to_string());
     }
     let chooses_port = ["ib-port", "rdma-cm", "comm-rdma-cm", "dualport"].iter().any(|name| settings.has(name));
-    if !chooses_port && settings.get("ib-dev") != "tcp" {
+    if !chooses_port && is_rdma(settings.get("ib-dev")) {
         settings.set("ib-port", "1");
     }
 }
@@ -119,12 +138,6 @@ impl OwnOptions {
             (is_group_receiver, "an ib_send_bw server with -g and --run_infinitely"),
             &[(self.connectionless, "--connectionless")],
         )?;
-        if self.rate_limit_type.as_ref().is_some_and(|kind| !kind.eq_ignore_ascii_case("SW")) {
-            return Err(Failure::usage(
-                "this --rate_limit_type cannot be honoured: this build paces in software only",
-                "Give SW.",
-            ));
-        }
         placement.poll_batch = self.cqe_poll.map(usize::from);
         if placement.poll_batch > Some(POLL_BATCH) {
             notes.push(format!("--cqe_poll has no effect above {POLL_BATCH}"));
@@ -137,7 +150,13 @@ impl OwnOptions {
             None if self.disable_numa => Home::Anywhere,
             None => Home::NearDevice,
         };
-        (target.is_connectionless, target.manner.forbids_reordering) = (self.connectionless, self.no_enhanced_reorder);
+        exclude(
+            (self.no_enhanced_reorder, "--no_enhanced_reorder"),
+            &[(plan.offloads.out_of_order, "--use_ooo")],
+            "it asks for the opposite",
+        )?;
+        target.is_connectionless |= self.connectionless;
+        target.manner.forbids_reordering = self.no_enhanced_reorder;
         self.pin_cores.as_ref().map_or(Ok(()), |list| {
             sched_setaffinity(None, &cores::mask_of(list.0.iter().copied())).map_err(|error| {
                 Failure::usage(
@@ -163,14 +182,21 @@ impl Job {
         if !own.data_validation && test.verb() != Verb::Atomic {
             settings.set("payload-file-path", "");
         }
-        let side = if settings.has("host") { Side::Client } else { Side::Server };
-        if side == Side::Server {
+        let awaits_client = !settings.has("host") && !test.is_raw();
+        if awaits_client {
             settings.set("host", "the client");
         }
-        let mut request = Request { side, ..settings.request(&own.sysfs_root)? };
-        request.target.host.take_if(|_| side == Side::Server);
+        let mut request = settings.request(&own.sysfs_root)?;
+        if awaits_client {
+            (request.side, request.target.host) = (Side::Server, None);
+        }
+        if test.is_raw() {
+            require((request.plan.is_alone(), "--client or --server"), &[(true, &Program::Test(test).name())])?;
+            request.length.get_or_insert(Length::Messages(test.default_count()));
+        }
         request.placement.payload = (!payload.is_empty()).then(|| read_payload(payload.as_ref())).transpose()?;
         (request.placement.settles_for_less, request.plan.endures) = (true, false);
+        request.placement.check(&request.plan)?;
         own.apply(&mut request, &mut notes)?;
         let is_endless = request.length == Some(Length::Endless);
         exclude(

@@ -8,7 +8,7 @@ use super::{Program, refused};
 use crate::{
     app::{
         cli::with_hyphens,
-        options::{Cores, core_list},
+        options::{Cores, RAW_HEADING, core_list},
         settings::{Field, Settings, fields, perftest_spelling, reason},
         shaping::Shaping,
     },
@@ -51,9 +51,6 @@ pub struct OwnOptions {
     /// After each row, give the rise of these counters, such as counters/port_xmit_data,hw_counters/out_of_buffer
     #[arg(short = 'W', long, value_name = "LIST", value_delimiter = ',')]
     pub report_counters: Vec<String>,
-    /// How --rate_limit paces: SW
-    #[arg(long, value_name = "KIND")]
-    pub rate_limit_type: Option<String>,
     /// Receive from a multicast group with no client; it needs -g and --run_infinitely
     #[arg(long)]
     pub connectionless: bool,
@@ -115,19 +112,19 @@ fn flag(name: &'static str, short: Option<char>, takes_value: bool) -> Arg {
     if takes_value { arg.allow_hyphen_values(true) } else { arg.action(ArgAction::SetTrue) }
 }
 
-fn shared_fields() -> impl Iterator<Item = Field> {
-    fields().filter(|field| field.is_perftests_too())
+fn shared_fields(test: Test) -> impl Iterator<Item = Field> {
+    fields().filter(move |field| field.is_perftests_too() && (test.is_raw() || field.heading() != RAW_HEADING))
 }
 
 fn command(test: Test) -> Command {
-    let shared = shared_fields().map(|field| {
+    let shared = shared_fields(test).map(|field| {
         let other_help = OTHER_HELP.iter().find(|(name, _)| *name == field.name());
         let arg = flag(field.name(), field.short(), !field.is_switch())
             .help(other_help.map_or_else(|| field.help(), |(_, help)| (*help).to_owned()))
             .value_names(field.value_name());
-        if field.name() == "bind-source-ip" { arg.alias("source-ip") } else { arg }
+        if field.name() == "bind-source-ip" && !test.is_raw() { arg.alias("source-ip") } else { arg }
     });
-    let refused = refused::all().map(|option| flag(option.name, option.short, option.takes_value).hide(true));
+    let refused = refused::all(test).map(|option| flag(option.name, option.short, option.takes_value).hide(true));
     let command = Command::new(Program::Test(test).name())
         .no_binary_name(true)
         .infer_long_args(true)
@@ -142,15 +139,22 @@ fn command(test: Test) -> Command {
 /// Callers look here for what the program can do, so it lists nothing that is refused.
 fn help(test: Test) -> String {
     let name = Program::Test(test).name();
-    let mut text = format!(
-        "Usage:\n  {name}            wait for one client\n  {name} <host>     run the test against the server at <host>\n\nOptions:\n"
-    );
+    let usage = match test.is_raw() {
+        true => {
+            format!("  {name} --server     receive frames\n  {name} --client     send frames to the MAC address in -E")
+        }
+        false => format!(
+            "  {name}            wait for one client\n  {name} <host>     run the test against the server at <host>"
+        ),
+    };
+    let mut text = format!("Usage:\n{usage}\n\nOptions:\n");
     let can_run = |connection: &&Connection| Plan { connection: **connection, ..Plan::new(test) }.check().is_ok();
     let connections: Vec<String> =
         Connection::value_variants().iter().filter(can_run).map(Connection::to_string).collect();
     for arg in command(test).get_arguments().filter(|arg| !arg.is_hide_set()) {
         let Some(long) = arg.get_long() else { continue };
         let value = match arg.get_value_names().and_then(<[_]>::first).filter(|_| arg.get_action().takes_values()) {
+            Some(_) if long == "connection" && test.is_raw() => continue,
             Some(_) if long == "connection" => format!("=<{}>", connections.join("/")),
             Some(value) => format!("=<{}>", value.to_lowercase()),
             None => String::new(),
@@ -180,7 +184,7 @@ pub fn parse(test: Test, arguments: &[OsString]) -> Result<Parsed> {
         true => matches.get_one::<String>(name).map(String::as_str),
         false => matches.get_flag(name).then_some("true"),
     };
-    if let Some(option) = refused::all().find(|option| given(option.name, option.takes_value).is_some()) {
+    if let Some(option) = refused::all(test).find(|option| given(option.name, option.takes_value).is_some()) {
         let flag =
             option.short.map_or_else(|| format!("--{}", perftest_spelling(option.name)), |short| format!("-{short}"));
         return Err(Failure::usage(format!("{flag} cannot be honoured: {}", option.reason), "Leave it out."));
@@ -188,7 +192,7 @@ pub fn parse(test: Test, arguments: &[OsString]) -> Result<Parsed> {
     let mut settings = Settings::default();
     settings.set("test", &test.to_string());
     settings.set("host", given("host", true).unwrap_or(""));
-    for field in shared_fields() {
+    for field in shared_fields(test) {
         let Some(value) = given(field.name(), !field.is_switch()) else { continue };
         if let Some(fault) = field.fault(value).or(value.is_empty().then(|| "it is empty".to_owned())) {
             return Err(Failure::usage(format!("{} {value}: {fault}", field.flag(perftest_spelling)), hint));

@@ -45,6 +45,7 @@ impl Program {
 
     pub fn name(self) -> String {
         match self {
+            Self::Test(test) if test.is_raw() => test.to_string().replacen("raw", "raw-ethernet", 1).replace('-', "_"),
             Self::Test(test) => format!("ib_{}", test.to_string().replace('-', "_")),
             Self::Loopback => "run_perftest_loopback".to_owned(),
             Self::MultiDevices => "run_perftest_multi_devices".to_owned(),

@@ -1,6 +1,6 @@
 //! The bandwidth loops: one posts as fast as it may, the other takes what arrives.
 
-use super::{Loops, PeerKind, SECOND, window::Window};
+use super::{Loops, PeerKind, SECOND, SENDER_GONE_NANOS, window::Window};
 use crate::{
     engine::{clock::Clock, meter::Phase, plan::Length, transport::Transport},
     failure::Result,
@@ -109,8 +109,9 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                     !counts || received >= sent || now - last.unwrap_or(0).max(told_at) > STRAGGLER_NANOS
                 }
                 None if silent_peer => {
-                    let rest_is_lost =
-                        is_owed_more && !self.plan.is_reliable() && last.is_some_and(|last| now - last > 2 * SECOND);
+                    let rest_is_lost = is_owed_more
+                        && !self.plan.is_reliable()
+                        && last.is_some_and(|last| now - last > SENDER_GONE_NANOS);
                     !counts || received >= planned || rest_is_lost || self.meter.phase() != Phase::Running
                 }
                 None => false,

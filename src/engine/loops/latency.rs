@@ -2,20 +2,20 @@
 
 use std::sync::atomic::Ordering;
 
-use super::{Loops, PeerKind, SECOND, pacer::Pacer};
+use super::{Loops, PeerKind, SECOND, SENDER_GONE_NANOS, pacer::Pacer};
 use crate::{
     engine::{
         clock::Clock,
         meter::Phase,
-        plan::Verb,
+        plan::{Length, Verb},
         transport::{Ticket, Transport},
     },
     failure::Result,
 };
 
 const TICKET: Ticket = Ticket { lane: 0, messages: 1, stamp: 0 };
-/// On UC and UD, a ping with no answer after this long counts as lost.
-const LOST_AFTER_NANOS: u64 = SECOND / 4;
+/// On an unreliable path, a ping with no answer after this long counts as lost.
+pub(super) const LOST_AFTER_NANOS: u64 = SECOND / 4;
 /// The end of a wait is spun, since a sleep may overshoot by about this much.
 const WAKING_NANOS: u64 = 200_000;
 /// perftest calibrates its clock after the last handshake, and answers nothing until then.
@@ -58,7 +58,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                 target: self.layout.target(0).start + last,
             },
         };
-        if self.run.peer == PeerKind::Perftest {
+        if self.run.peer == PeerKind::Perftest && !self.plan.is_alone() {
             self.meter.clock.sleep(PERFTEST_CALIBRATION_NANOS);
         }
         // In perftest's write test, the side that would otherwise answer speaks first.
@@ -68,7 +68,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
 
     fn lead(&mut self, signal: Signal, byte: &mut u8) -> Result<()> {
         // perftest may still be calibrating, and it counts on an answer to every message.
-        let is_stock = self.run.peer == PeerKind::Perftest;
+        let is_stock = self.run.peer == PeerKind::Perftest && !self.plan.is_alone();
         let limit = if self.plan.is_reliable() || is_stock { u64::MAX } else { LOST_AFTER_NANOS };
         let mut now = self.meter.begin();
         let mut pacer = self.pacer(now);
@@ -99,12 +99,14 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
     /// Answers at once. Only against perftest does it keep times too, since that peer reports none.
     fn follow(&mut self, signal: Signal, byte: &mut u8) -> Result<()> {
         let alone = self.run.peer == PeerKind::Perftest;
-        let mut previous_post = None;
+        let mut previous_post: Option<u64> = None;
         self.meter.begin();
         for _ in 0..self.run.length.messages().filter(|_| alone).unwrap_or(u64::MAX) {
-            let Some((arrived, seen)) = self.await_message(signal, |seen| seen != *byte, u64::MAX, alone)? else {
-                break;
-            };
+            // Only silence tells a raw receiver that its sender has ended.
+            let ends_in_silence = self.plan.is_alone() && self.run.length != Length::Endless;
+            let until = previous_post.filter(|_| ends_in_silence).map_or(u64::MAX, |posted| posted + SENDER_GONE_NANOS);
+            let owed = alone && !self.plan.is_alone();
+            let Some((arrived, seen)) = self.await_message(signal, |seen| seen != *byte, until, owed)? else { break };
             *byte = seen;
             self.mark(signal, seen);
             let posted = self.post_one()?;
@@ -114,6 +116,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
                 Some(nanos) => self.meter.keep(nanos),
                 None => {}
             }
+            self.meter.release(arrived);
             self.meter.completed(0, 1, arrived);
             if self.await_completion()?.is_none() || (alone && self.meter.phase() != Phase::Running) {
                 break;
@@ -183,7 +186,8 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
             let over = if owed {
                 self.meter.phase() == Phase::Over
             } else {
-                self.meter.aborted() || self.meter.peer_sent().is_some()
+                let is_up = self.plan.is_alone() && self.meter.phase() != Phase::Running;
+                is_up || self.meter.aborted() || self.meter.peer_sent().is_some()
             };
             if over || now >= until {
                 return Ok(None);
@@ -194,7 +198,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
 
     /// Waits out the gap or the pace. Returns when the message was due, or nothing once the run is ending.
     #[inline(always)]
-    fn await_turn(&mut self, now: u64, pacer: &mut Option<Pacer>) -> Result<Option<u64>> {
+    pub(super) fn await_turn(&mut self, now: u64, pacer: &mut Option<Pacer>) -> Result<Option<u64>> {
         self.meter.attend(now, true)?;
         let due = pacer.as_ref().map_or(u64::MAX, Pacer::due);
         if pacer.is_some() || self.plan.gap_ns > 0 {
@@ -208,7 +212,7 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
         Ok(Some(due))
     }
 
-    fn use_up(&mut self, pacer: Option<Pacer>) -> Result<()> {
+    pub(super) fn use_up(&mut self, pacer: Option<Pacer>) -> Result<()> {
         pacer.map_or(Ok(()), |pacer| self.rest(pacer.due(), Phase::Over))
     }
 

@@ -1,6 +1,7 @@
 //! The timed loops, one set for every transport. Once the clock runs they never allocate, lock, divide or log.
 
 mod bandwidth;
+mod bursts;
 mod latency;
 mod pacer;
 #[cfg(test)]
@@ -15,12 +16,15 @@ use super::{
     cores,
     layout::Layout,
     meter::{Meter, Schedule},
-    plan::{Length, Plan, Side},
+    offloads::Limiter,
+    plan::{Length, Plan, Side, Test},
     transport::{Arrival, POLL_BATCH, Ticket, Transport},
 };
 use crate::failure::Result;
 
 const SECOND: u64 = 1_000_000_000;
+/// After this much silence on an unreliable path, a sender that tells us nothing is taken to have ended.
+const SENDER_GONE_NANOS: u64 = 2 * SECOND;
 
 /// Who is at the other end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,8 +101,12 @@ impl<'a, T: Transport, C: Clock> Loops<'a, T, C> {
         if turn.size != self.run.size {
             *turn = Turn { size: self.run.size, byte: 0 };
         }
-        if plan.posts(side) {
+        if plan.is_alone() && !plan.initiates(side) {
+            self.meter.hold();
+        }
+        if plan.posts(side) && !plan.answers(side) {
             let posted = match plan.test {
+                Test::RawBurstLat => self.bursts(),
                 test if test.is_ping_pong() => self.ping_pong(&mut turn.byte),
                 test if test.is_latency() => self.round_trips(),
                 _ => self.stream(),
@@ -109,13 +117,15 @@ impl<'a, T: Transport, C: Clock> Loops<'a, T, C> {
             self.meter.begin();
         }
         sent(self.meter.totals().sent);
-        if plan.initiates(side.other()) && !plan.test.is_ping_pong() { self.absorb() } else { Ok(()) }
+        let absorbs = plan.answers(side) || (plan.initiates(side.other()) && !plan.test.is_ping_pong());
+        if absorbs { self.absorb() } else { Ok(()) }
     }
 
     fn pacer(&self, start: u64) -> Option<Pacer> {
         let share = self.layout.lanes as f64 / f64::from(self.plan.qps);
         let burst = self.plan.burst.unwrap_or(self.plan.post_list);
-        self.plan.rate.map(|rate| Pacer::new(rate.messages_per_second(self.run.size) * share, burst, start))
+        let rate = self.plan.rate.filter(|_| self.plan.offloads.limiter == Limiter::Software);
+        rate.map(|rate| Pacer::new(rate.messages_per_second(self.run.size) * share, burst, start))
     }
 
     /// Call when a poll found nothing. Sleeps no later than `until`.

@@ -26,7 +26,7 @@ fn moved(result: io::Result<usize>) -> io::Result<usize> {
 pub struct Payloads {
     area: usize,
     walk: Walk,
-    size: usize,
+    pub size: usize,
     per_read: usize,
     offset: usize,
     /// Bytes of the current message that have already moved.

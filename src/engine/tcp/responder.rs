@@ -76,11 +76,12 @@ impl Responder {
 
     fn take_payloads(&mut self, memory: &Memory, arrivals: &mut Vec<Arrival>) -> io::Result<bool> {
         let most = if self.reports_arrivals { self.room().min(POLL_BATCH - arrivals.len()) } else { self.room() };
+        let len = self.target.size as u32;
         let moved = most > 0
             && self.target.receive(memory, &self.socket, most, |offset| {
                 self.owed += usize::from(self.acknowledges);
                 if self.reports_arrivals {
-                    arrivals.push(Arrival { lane: self.lane, offset });
+                    arrivals.push(Arrival { lane: self.lane, offset, len });
                 }
             })?;
         // Acknowledge in batches while data keeps coming: each one costs a system call at both ends.

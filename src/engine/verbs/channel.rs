@@ -12,6 +12,7 @@ use super::{
     diagnosis::{FLUSHED, failed_completion, failed_post},
     ffi::{
         completion::{Completion, CompletionQueue, Events, PollError},
+        qp::Qp,
         sender::{Sender, Shape},
     },
     receives::Receives,
@@ -38,7 +39,7 @@ impl Queues {
 
     /// Polls the queues in turn, up to the first that has something.
     #[inline(always)]
-    fn poll<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<(), PollError> {
+    pub fn poll<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<(), PollError> {
         for _ in 0..self.all.len() {
             self.next = if self.next + 1 < self.all.len() { self.next + 1 } else { 0 };
             if self.all[self.next].poll::<RECEIVES>(&mut each)? > 0 {
@@ -50,9 +51,11 @@ impl Queues {
 }
 
 pub struct Channel {
-    /// Connections and group memberships, which must end before their QPs do.
+    /// Connections, flow rules and group memberships, which must end before their QPs do.
     pub(super) _ties: Vec<Box<dyn Any>>,
     pub(super) senders: Vec<Sender>,
+    /// Also those that only receive.
+    pub(super) _qps: Vec<Qp>,
     pub(super) receives: Option<Receives>,
     pub(super) credits: Option<Credits>,
     pub(super) send_queues: Queues,

@@ -11,17 +11,18 @@ use super::{
     credits::Credits,
     ffi::{
         cm::{self, DatagramPeer},
-        domain::{Datagrams, Route},
-        qp::Remote,
-        sender::{Sender, Shape, Target},
+        domain::Route,
+        qp::{Kind, Qp, Remote},
+        sender::{Sender, Shape, Target, Way},
     },
     link::{Link, QKEY, operation},
     multicast::Membership,
+    port::Port,
 };
 use crate::{
     engine::{
         endpoint::{interface_of, source_toward},
-        keys::Keys,
+        keys::{Keys, LaneKey},
         plan::{Connection, Side},
         worker::Assignment,
     },
@@ -44,6 +45,20 @@ pub fn rdma_cm_failed(peer: SocketAddr, error: io::Error) -> Failure {
     Failure::new(Cause::NoContact, format!("rdma_cm cannot connect to {peer}{way}: {error}"), hint)
 }
 
+/// The peer's QP for each of ours. Where a lane has two, each sender meets a receiver.
+fn partners<'a>(job: &Assignment, peer: &'a Keys) -> impl Iterator<Item = &'a LaneKey> + use<'a> {
+    peer.lanes.iter().cycle().skip(if job.plan.doubles_qps() { job.layout.lanes } else { 0 })
+}
+
+impl Port {
+    /// A target serves any initiator, so its route names only this port. Its number is known after this.
+    pub(super) fn open_dc_target(&self, qp: &Qp, job: &Assignment) -> io::Result<()> {
+        let gids = self.endpoint.gid.map(|own| (self.gid.index, own));
+        let route = Route::new(self.survey.number, self.survey.attributes.lid, gids, &job.plan.path);
+        qp.connect(&Remote { route, qpn: 0, psn: 0, mtu: job.mtu, its_reads: 0, our_reads: 0 }, 0, &job.plan.path)
+    }
+}
+
 impl Link {
     fn failed(&self, error: io::Error, peer: &Keys) -> Failure {
         let (place, ours, theirs) =
@@ -62,6 +77,7 @@ impl Link {
     fn route(&self, job: &Assignment, peer: &Keys) -> Route {
         let gids = (self.keys.is_routed || peer.is_routed).then_some((self.port.gid.index, peer.gid));
         Route::new(self.port.survey.number, job.placement.destination_lid.unwrap_or(peer.lid), gids, &job.plan.path)
+            .limited(job.plan.static_rate())
     }
 
     /// Makes the QPs ready. With rdma_cm, only the listener and the read limit of `peer` matter.
@@ -69,7 +85,8 @@ impl Link {
         let plan = &job.plan;
         let reads = self.keys.reads.min(peer.reads.max(1));
         if !plan.rdma_cm || plan.connection == Connection::Ud {
-            for ((qp, ours), theirs) in self.qps.iter().zip(&self.keys.lanes).zip(&peer.lanes) {
+            let pairs = self.qps.iter().zip(&self.keys.lanes).zip(partners(job, peer));
+            for ((qp, ours), theirs) in pairs.filter(|((qp, _), _)| qp.kind != Kind::DcTarget) {
                 let (route, its_reads) = (self.route(job, peer), self.keys.reads);
                 let remote =
                     Remote { route, qpn: theirs.qpn, psn: theirs.psn, mtu: job.mtu, its_reads, our_reads: reads };
@@ -137,24 +154,39 @@ impl Link {
         if plan.multicast.is_some() && plan.posts(job.side) {
             self.ties.push(Box::new(Membership::join(&self.port, peer.gid, self.pkey, &plan.path)?));
         }
-        let datagrams = (plan.connection == Connection::Ud && plan.posts(job.side)).then(|| {
-            let route = resolved.first().map_or_else(|| self.route(job, peer), |found| found.route);
-            self.domain.datagrams(route, if plan.rdma_cm { cm::QKEY } else { QKEY })
-        });
-        let datagrams = datagrams.transpose().map_err(|error| self.failed(error, peer))?;
+        self.buffers.complete(job, &self.memory, &self.qps, &mut self.send_queues)?;
+        let is_addressed =
+            matches!(plan.connection, Connection::Ud | Connection::Srd | Connection::Dc) && plan.posts(job.side);
+        let address = is_addressed
+            .then(|| self.domain.address(resolved.first().map_or_else(|| self.route(job, peer), |found| found.route)));
+        let address = address.transpose().map_err(|error| self.failed(error, peer))?;
         let shape = Shape {
             operation: operation(plan),
-            size: plan.size,
-            inline: plan.size <= self.inline_limit,
+            size: plan.posted_size(),
+            inline: plan.posted_size() <= self.inline_limit,
             walk: layout.walk(plan.size),
             list: plan.post_list as usize,
-            lists_walk: plan.verify,
+            lists_walk: plan.verify || plan.test.is_raw(),
         };
-        let senders = self.qps.iter().zip(&peer.lanes).enumerate().map(|(lane, (qp, key))| {
+        let senders = self.qps.iter().zip(partners(job, peer)).enumerate().filter(|(_, (qp, _))| qp.kind.sends());
+        let senders = senders.map(|(lane, (qp, key))| {
             let qpn = resolved.get(lane).map_or(key.qpn, |found| found.qpn);
-            let datagrams = datagrams.as_ref().map(|shared: &Datagrams| shared.to_qp(qpn));
-            let target = Target { address: key.address, rkey: key.rkey, datagrams };
-            Sender::new(qp.clone(), self.memory.address(layout.source(lane).start), target, shape)
+            let way = match (qp.kind, address.clone()) {
+                (Kind::XrcSender, _) => Way::XrcQueue(key.srqn.unwrap_or(0)),
+                (Kind::DcInitiator, Some(address)) => Way::DcTarget {
+                    address,
+                    number: qpn,
+                    streams: plan.offloads.streams.map(|streams| 1 << streams.used),
+                },
+                (_, Some(address)) => Way::Datagrams { address, qpn, qkey: if plan.rdma_cm { cm::QKEY } else { QKEY } },
+                (_, None) => Way::Connected,
+            };
+            Sender::new(
+                qp.clone(),
+                self.buffers.lanes[lane][0].clone(),
+                Target { address: key.address, rkey: key.rkey, way },
+                shape,
+            )
         });
         // perftest gives its credit word in place of its buffer.
         let words = peer.lanes.iter().map(|key| key.credit_address.unwrap_or(key.address));
@@ -163,6 +195,7 @@ impl Link {
             credits: self.credit_window.map(|window| Credits::new(layout, window, words)),
             place: self.port.survey.place(),
             _ties: self.ties,
+            _qps: self.qps,
             receives: self.receives,
             send_queues: self.send_queues,
             receive_queues: self.receive_queues,

@@ -9,20 +9,21 @@ use std::{
 use super::{
     connect::rdma_cm_failed,
     ffi::{
+        blueprint::{Blueprint, Extras},
         cm,
         completion::CompletionQueue,
         device::Device,
-        domain::{Domain, Rights},
-        qp::{Blueprint, Qp},
+        domain::{Access, Domain, Rights},
+        qp::{Kind, Qp},
         receiver::{Buffer, List, Queue},
-        sender::{Operation, Sender, Shape, Target},
+        sender::{Operation, Sender, Shape, Target, Way},
     },
 };
 use crate::{
     engine::{
         layout::{CYCLE, Walk},
         memory::{Backing, Memory},
-        plan::{Connection, Path},
+        plan::Path,
     },
     failure::Result,
     text::Text,
@@ -54,12 +55,12 @@ impl Queues {
         let memory = Memory::new(CYCLE, &Backing::Ordinary, None).map_err(|_| io::ErrorKind::OutOfMemory)?;
         let memory = Arc::new(memory);
         let domain = Domain::new(&Device::open(device).ok_or(io::ErrorKind::NotFound)??)?;
-        let region = domain.register(&memory, 0..CYCLE, Rights::default(), false)?;
+        let region = domain.register(&memory, 0..CYCLE, Access::default())?;
         let cq = CompletionQueue::new(&domain, 16, None, 0, true)?;
-        let qp = Qp::new(&Blueprint {
+        let qp = Blueprint {
             domain: &domain,
-            region: &region,
-            connection: Connection::Rc,
+            areas: std::slice::from_ref(&region),
+            kind: Kind::Rc,
             send_cq: &cq,
             receive_cq: &cq,
             shared: None,
@@ -67,7 +68,9 @@ impl Queues {
             receive_depth: 1,
             inline: 0,
             extended: None,
-        })?;
+            extras: Extras::default(),
+        }
+        .make()?;
         qp.initialise(port, 0, Rights::default(), 0)?;
         let shape = Shape {
             operation: Operation::Send,
@@ -77,8 +80,9 @@ impl Queues {
             list: 1,
             lists_walk: false,
         };
-        let sender = Sender::new(qp.clone(), memory.address(0), Target { address: 0, rkey: 0, datagrams: None }, shape);
-        let buffer = Buffer::new(&region, memory.address(HALF), HALF as u32);
+        let sender =
+            Sender::new(qp.clone(), region.clone(), Target { address: 0, rkey: 0, way: Way::Connected }, shape);
+        let buffer = Buffer::new(&region, HALF, HALF as u32);
         Ok((Self { sender, queue: Queue::Own(qp.clone()), buffer, cq, memory }, qp))
     }
 

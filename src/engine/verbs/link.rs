@@ -3,15 +3,17 @@
 use std::{any::Any, io, net::SocketAddr, sync::Arc};
 
 use super::{
+    buffers::Buffers,
     channel::Queues,
     credits::Credits,
     diagnosis::failed_to_make,
     ffi::{
+        blueprint::{Blueprint, Extras},
         cm,
         completion::{CompletionQueue, Events},
-        domain::{Domain, Region, Rights},
-        qp::{Blueprint, Qp},
-        receiver::SharedQueue,
+        domain::{Domain, Rights},
+        qp::{Kind, Qp},
+        receiver::{Queue, SharedQueue, WorkQueue},
         sender::Operation,
     },
     multicast::{EVERY_QP, Membership},
@@ -20,10 +22,11 @@ use super::{
 };
 use crate::{
     engine::{
+        ability::Ability,
         keys::{Keys, LaneKey, random_u32},
         memory::Memory,
         plan::{AtomicKind, Connection, Plan, Side, Verb},
-        worker::{Assignment, Features},
+        worker::{Assignment, BufferFacts, Features},
     },
     failure::{Failure, Result},
 };
@@ -33,7 +36,10 @@ pub const QKEY: u32 = 0x1111_1111;
 pub struct Link {
     pub(super) ties: Vec<Box<dyn Any>>,
     pub(super) listener: Option<cm::Id>,
+    /// In the order of the keys.
     pub(super) qps: Vec<Qp>,
+    pub(super) spread: Vec<WorkQueue>,
+    pub(super) buffers: Buffers,
     pub(super) receives: Option<Receives>,
     pub(super) send_queues: Queues,
     pub(super) receive_queues: Queues,
@@ -60,45 +66,32 @@ pub fn operation(plan: &Plan) -> Operation {
     }
 }
 
-/// perftest's inline defaults.
-fn usual_inline(plan: &Plan) -> u32 {
-    match (plan.test.is_ping_pong(), plan.test.verb(), plan.connection) {
-        (false, ..) => 0,
-        (_, Verb::Write, _) => 220,
-        (_, _, Connection::Ud) => 188,
+/// perftest's inline defaults, where the CPU can copy the payload.
+fn usual_inline(job: &Assignment) -> u32 {
+    let (plan, offloads) = (&job.plan, job.plan.offloads);
+    match (plan.test.verb(), plan.connection) {
+        _ if !plan.test.is_ping_pong() || !plan.test.is_one_at_a_time() => 0,
+        _ if job.placement.accelerator.is_some() || offloads.null_region || offloads.cipher.is_some() => 0,
+        (Verb::Write, Connection::Srd) => 0,
+        (_, Connection::Dc) => 150,
+        (Verb::Write, _) => 220,
+        (_, Connection::Ud) => 188,
         _ => 236,
     }
 }
 
-/// Refuses what the device says that it cannot do.
-fn check_device(job: &Assignment, port: &Port) -> Result<()> {
-    let (plan, device, place) = (&job.plan, &port.survey.device, port.survey.place());
-    let limits = device.limits;
-    let receive_depth = if plan.has_arrivals() { plan.rx_depth } else { 0 };
-    // Credits take a spare slot in the send queue, and up to a list of spare receives.
-    let deepest = limits.queue_depth.min(limits.cq_entries);
-    let bounds = [
-        ("-s", plan.size, port.survey.attributes.largest_message),
-        ("-q", plan.qps, limits.qps),
-        ("-t", plan.tx_depth, deepest.saturating_sub(1)),
-        ("-r", receive_depth, deepest.saturating_sub(plan.recv_post_list - 1)),
-        (
-            "-o",
-            plan.outstanding_reads.filter(|_| !job.placement.settles_for_less).unwrap_or(0).into(),
-            limits.reads.into(),
-        ),
-        ("-X", job.placement.completion_vector, limits.completion_vectors.saturating_sub(1)),
-    ];
-    if let Some((option, value, most)) = bounds.into_iter().find(|(_, value, most)| value > most) {
-        return Err(Failure::setup(
-            format!("{option} {value} is more than {place} allows"),
-            format!("Give at most {most}."),
-        ));
-    }
-    if plan.test.verb() == Verb::Atomic && !limits.atomics {
-        return Err(Failure::setup(format!("{place} has no atomic operations"), "Run a write, read or send test."));
-    }
-    Ok(())
+/// The QPs of each lane at this side.
+fn kinds(plan: &Plan, side: Side) -> Vec<Kind> {
+    let halves = match plan.connection {
+        Connection::Rc => return vec![Kind::Rc],
+        Connection::Uc => return vec![Kind::Uc],
+        Connection::Ud => return vec![Kind::Ud],
+        Connection::Srd => return vec![Kind::Srd],
+        Connection::Raw => return vec![Kind::Raw],
+        Connection::Xrc => [Kind::XrcSender, Kind::XrcReceiver],
+        Connection::Dc => [Kind::DcInitiator, Kind::DcTarget],
+    };
+    halves.into_iter().filter(|kind| plan.doubles_qps() || kind.sends() == plan.posts(side)).collect()
 }
 
 fn credit_window(job: &Assignment, port: &Port) -> Result<Option<u32>> {
@@ -122,19 +115,30 @@ fn credit_window(job: &Assignment, port: &Port) -> Result<Option<u32>> {
 
 /// Makes the first QP, with as much of the wanted inline size as the device grants.
 fn probe_inline(blueprint: &mut Blueprint<'_>) -> io::Result<Qp> {
-    let refusal = match Qp::new(blueprint) {
+    let refusal = match blueprint.make() {
         Err(refusal) if blueprint.inline > 0 => refusal,
         made => return made,
     };
     let sizes: Vec<u32> = (0..blueprint.inline).collect();
-    let granted = sizes.partition_point(|&inline| Qp::new(&Blueprint { inline, ..*blueprint }).is_ok());
+    let granted = sizes.partition_point(|&inline| Blueprint { inline, ..*blueprint }.make().is_ok());
     blueprint.inline = granted.checked_sub(1).ok_or(refusal)? as u32;
-    Qp::new(blueprint)
+    blueprint.make()
+}
+
+/// The hint for a QP that the device would not make.
+fn qp_hint(plan: &Plan) -> &'static str {
+    match plan.connection {
+        Connection::Raw => "A raw packet QP takes CAP_NET_RAW: run as root, or `setcap cap_net_raw+ep` this program.",
+        _ if plan.offloads.out_of_order => "--use-ooo takes rdma-core 54, and an adapter that can place out of order.",
+        _ if plan.offloads.streams.is_some() => "The adapter may have fewer DCI streams, or none.",
+        _ => "The device may lack this transport (-c); or lower -q, -t or -r.",
+    }
 }
 
 impl Link {
     pub fn open(job: &Assignment, port: &Port, memory: Arc<Memory>) -> Result<Self> {
-        check_device(job, port)?;
+        port.check_abilities(&job.plan, &job.placement)?;
+        port.check_limits(&job.plan, &job.placement)?;
         let (plan, layout, side, device, place) =
             (&job.plan, &job.layout, job.side, &port.survey.device, port.survey.place());
         let failed =
@@ -146,7 +150,11 @@ impl Link {
             Failure::setup(message, "The port's pkeys folder in /sys/class/infiniband lists them.")
         })?;
         let credit_window = credit_window(job, port)?;
-        let domain = Domain::new(device).map_err(failed("allocate a protection domain", "Read the kernel log."))?;
+        let own_device =
+            if plan.offloads.cipher.is_some() { device.with_firmware_access() } else { Ok(device.clone()) };
+        let domain = own_device
+            .and_then(|device| Domain::new(&device))
+            .map_err(failed("allocate a protection domain", "Read the kernel log."))?;
 
         let (verb, is_target) = (plan.test.verb(), plan.posts(side.other()));
         let rights = Rights {
@@ -157,12 +165,8 @@ impl Link {
             read: is_target && verb == Verb::Read,
             atomic: is_target && verb == Verb::Atomic,
         };
-        let relaxed = plan.relaxes_ordering();
-        let span = if plan.mr_per_qp { layout.lane_len() } else { layout.len() };
-        let register = |start: usize| domain.register(&memory, start..start + span, rights, relaxed);
-        let regions: io::Result<Vec<Region>> = (0..layout.len()).step_by(span).map(register).collect();
-        let regions = regions
-            .map_err(failed("register memory", "Lower -s or -q; --mmap memory must be one that can be pinned."))?;
+        let buffers = Buffers::new(job, &domain, &memory, rights, &place)?;
+        let kinds = kinds(plan, side);
 
         // Each send queue has a slot to spare for a credit or a greeting, and an unreliable target can take a greeting.
         let send_depth = 1 + if plan.posts(side) { plan.tx_depth } else { 0 };
@@ -172,7 +176,8 @@ impl Link {
             }
             true if plan.has_arrivals() => plan.rx_depth,
             true if !plan.is_reliable() => 4,
-            _ => 0,
+            // XRC and DC need their shared queue even where nothing is received.
+            _ => kinds.iter().any(|kind| !kind.sends()).into(),
         };
         let events = plan.events.then(|| Events::new(&domain)).transpose();
         let events = events.map_err(failed("create an event channel", "Leave out -e."))?;
@@ -190,35 +195,59 @@ impl Link {
         let (send_queues, lanes_per_send_queue) = queues(send_depth, layout.lanes, false)?;
         let receive_queue_count = if receive_depth == 0 {
             0
-        } else if plan.srq {
+        } else if plan.shares_receives() {
             1
         } else {
             layout.lanes
         };
         let (receive_queues, lanes_per_receive_queue) = queues(receive_depth.max(1), receive_queue_count, true)?;
-        let shared = (plan.srq && receive_depth > 0).then(|| SharedQueue::new(&domain, receive_depth)).transpose();
-        let shared = shared.map_err(failed("create a shared receive queue", "Lower -r, or leave out --use-srq."))?;
+        let shared = (plan.shares_receives() && receive_depth > 0).then(|| match plan.connection {
+            Connection::Xrc => SharedQueue::for_xrc(&domain, receive_depth, &receive_queues.all[0]),
+            _ => SharedQueue::new(&domain, receive_depth),
+        });
+        let shared =
+            shared.transpose().map_err(failed("create a shared receive queue", "Lower -r, or leave out --use-srq."))?;
+        let receive_cq =
+            |lane: usize| receive_queues.all.get(if shared.is_some() { 0 } else { lane / lanes_per_receive_queue });
+        let spreads = plan.frames.is_some_and(|frames| frames.rss) && plan.initiates(side.other());
+        let work_queue = |lane: usize| {
+            Some(WorkQueue::new(&domain, receive_depth, receive_cq(lane).filter(|_| spreads)?, &buffers.lanes[lane][1]))
+        };
+        let spread: io::Result<Vec<WorkQueue>> = (0..layout.lanes).filter_map(work_queue).collect();
+        let spread = spread.map_err(failed("create a queue for RSS", "Lower -q or -r, or leave out -G."))?;
 
-        let mut inline = if plan.posts(side) { plan.inline.unwrap_or(usual_inline(plan)) } else { 0 };
-        let mut qps: Vec<(Qp, Region)> = Vec::new();
-        for lane in 0..layout.lanes {
-            let (region, send_cq) = (&regions[lane % regions.len()], &send_queues.all[lane / lanes_per_send_queue]);
-            let receive_cq = receive_queues.all.get(if plan.srq { 0 } else { lane / lanes_per_receive_queue });
+        let extras = Extras {
+            never_copies: buffers.is_beyond_the_cpu() && device.abilities.contains(&Ability::Mlx5),
+            out_of_order: plan.offloads.out_of_order,
+            configures_keys: plan.offloads.cipher.is_some(),
+            streams: plan.offloads.streams.map(|streams| streams.made),
+        };
+        let is_extended =
+            (plan.posts(side) && !plan.old_post_send) || extras.configures_keys || plan.connection == Connection::Dc;
+        let mut inline = if plan.posts(side) { plan.inline.unwrap_or(usual_inline(job)) } else { 0 };
+        let mut qps: Vec<Qp> = Vec::new();
+        for (kind, lane) in kinds.iter().flat_map(|kind| (0..layout.lanes).map(|lane| (*kind, lane))) {
+            let send_cq = &send_queues.all[lane / lanes_per_send_queue];
             let mut blueprint = Blueprint {
                 domain: &domain,
-                region,
-                connection: plan.connection,
+                areas: &buffers.lanes[lane],
+                kind,
                 send_cq,
-                receive_cq: receive_cq.unwrap_or(send_cq),
+                receive_cq: receive_cq(lane).unwrap_or(send_cq),
                 shared: shared.as_ref(),
                 send_depth,
-                receive_depth,
+                receive_depth: if spreads { 0 } else { receive_depth },
                 inline,
-                extended: (!plan.old_post_send && plan.posts(side)).then(|| operation(plan)),
+                extended: is_extended.then(|| operation(plan)),
+                extras,
             };
-            let qp = if lane == 0 { probe_inline(&mut blueprint) } else { Qp::new(&blueprint) };
-            let qp =
-                qp.map_err(failed("create a QP", "The device may lack this transport (-c); or lower -q, -t or -r."))?;
+            let qp = if qps.is_empty() { probe_inline(&mut blueprint) } else { blueprint.make() };
+            let qp = qp.map_err(|error| match error.raw_os_error() {
+                Some(libc::EPERM) if kind == Kind::Raw => {
+                    Failure::setup(format!("cannot create a QP on {place}: {error}"), qp_hint(plan))
+                }
+                _ => failed("create a QP", qp_hint(plan))(error),
+            })?;
             if blueprint.inline < inline && plan.inline.is_some() && !job.placement.settles_for_less {
                 return Err(Failure::setup(
                     format!("-I {inline} is more than {place} allows"),
@@ -229,18 +258,30 @@ impl Link {
             let qkey = if plan.rdma_cm { cm::QKEY } else { QKEY };
             qp.initialise(port.survey.number, plan.path.pkey_index, rights, qkey)
                 .map_err(failed("initialise a QP", "Check -i."))?;
-            qps.push((qp, region.clone()));
+            if kind == Kind::DcTarget {
+                port.open_dc_target(&qp, job).map_err(failed("open a DC target", "Check -x and -m."))?;
+            }
+            qps.push(qp);
         }
+
+        let receivers: Vec<&Qp> = qps.iter().filter(|qp| qp.kind.receives()).collect();
+        let queues: Vec<Queue> = match &shared {
+            Some(shared) => vec![Queue::Shared(shared.clone())],
+            None if spreads => spread.iter().cloned().map(Queue::Spread).collect(),
+            None => receivers.iter().map(|qp| Queue::Own((*qp).clone())).collect(),
+        };
+        let is_stocked = is_target && (plan.has_arrivals() || !plan.is_reliable());
         let receives =
-            (receive_depth > 0).then(|| Receives::new(plan, layout, &memory, &qps, shared, receive_depth)).transpose();
+            is_stocked.then(|| Receives::new(job, &buffers.lanes, queues, &receivers, receive_depth)).transpose();
         let receives = receives.map_err(failed("post receives", "Lower -r."))?;
 
-        let key = |(lane, (qp, _)): (usize, &(Qp, Region))| LaneKey {
-            qpn: qp.number,
+        let key = |(qp, lane): (&Qp, usize)| LaneKey {
+            qpn: qp.number(),
             psn: random_u32() >> 8,
-            rkey: qp.rkey(),
-            address: memory.address(layout.target(lane).start),
+            rkey: buffers.lanes[lane][1].rkey,
+            address: buffers.lanes[lane][1].address,
             credit_address: credit_window.map(|_| memory.address(layout.credit_in(lane))),
+            srqn: shared.as_ref().and_then(SharedQueue::xrc_number),
         };
         let keys = Keys {
             lid: port.survey.attributes.lid,
@@ -252,14 +293,16 @@ impl Link {
                 1
             },
             listener: None,
-            lanes: qps.iter().enumerate().map(key).collect(),
+            mac: plan.frames.and_then(|_| port.mac(&job.placement.sysfs)),
+            lanes: qps.iter().zip((0..layout.lanes).cycle()).map(key).collect(),
         };
-        let qps = qps.into_iter().map(|(qp, _)| qp).collect();
         let (ties, port, inline_limit) = (Vec::new(), port.clone(), inline);
         let mut link = Self {
             ties,
             listener: None,
             qps,
+            spread,
+            buffers,
             receives,
             send_queues,
             receive_queues,
@@ -304,6 +347,10 @@ impl Link {
             self.ties.extend([Box::new(attachment) as Box<dyn Any>, Box::new(membership)]);
         }
         Ok(())
+    }
+
+    pub fn buffer_facts(&self) -> Option<BufferFacts> {
+        self.buffers.facts()
     }
 
     pub fn features(&self) -> Features {

@@ -1,16 +1,19 @@
 //! The verbs transport: InfiniBand, RoCE and iWARP through libibverbs.
 
 mod alerts;
+mod buffers;
 mod channel;
 mod connect;
 mod control;
 mod credits;
 mod diagnosis;
 mod ffi;
+mod limits;
 mod link;
 mod multicast;
 mod port;
 mod receives;
+mod steering;
 
 pub use self::{
     channel::Channel,

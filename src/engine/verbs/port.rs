@@ -8,6 +8,7 @@ use std::{
 use super::ffi::device::{self, Device, Gid, PortAttributes, PortState};
 use crate::{
     engine::{
+        ability::Ability,
         endpoint::{Endpoint, interface_of},
         placement::{LinkLayer, Placement},
     },
@@ -53,6 +54,12 @@ impl PortSurvey {
     /// The GID that a test would use, if it had no address to go by.
     pub fn usual_gid(&self) -> Option<Gid> {
         best_gid(&self.gids, &Wishes::default())
+    }
+
+    pub fn abilities(&self) -> Vec<Ability> {
+        let is_ethernet = self.attributes.link_layer == LinkLayer::Ethernet;
+        let suits = |ability: &Ability| is_ethernet || ![Ability::RawEthernet, Ability::PacketPacing].contains(ability);
+        self.device.abilities.iter().copied().filter(suits).collect()
     }
 
     fn is_active(&self) -> bool {
@@ -121,6 +128,7 @@ impl PortSurvey {
             .into(),
             mtu: Some(self.attributes.mtu),
             largest_message: Some(self.attributes.largest_message),
+            largest_srd_transfer: self.device.limits.largest_srd_transfer,
             gid_index: is_routed.then_some(gid.index),
             gid: is_routed.then_some(gid.address),
             address: match is_roce {

@@ -4,15 +4,15 @@ use std::io;
 
 use super::ffi::{
     completion::Completion,
-    domain::Region,
+    domain::Area,
     qp::Qp,
-    receiver::{Buffer, List, Queue, SharedQueue},
+    receiver::{Buffer, List, Queue},
 };
 use crate::engine::{
-    layout::Layout,
-    memory::Memory,
-    plan::{Plan, Verb},
+    frames,
+    plan::Verb,
     transport::{Arrival, POLL_BATCH},
+    worker::Assignment,
 };
 
 /// What a UD receive holds before the payload.
@@ -34,27 +34,22 @@ pub struct Receives {
 }
 
 impl Receives {
-    /// `depth` buffers for each QP, or for the shared queue, all posted.
-    pub fn new(
-        plan: &Plan,
-        layout: &Layout,
-        memory: &Memory,
-        qps: &[(Qp, Region)],
-        shared: Option<SharedQueue>,
-        depth: u32,
-    ) -> io::Result<Self> {
+    /// `depth` buffers for each queue, all posted. `areas` and `qps` go by lane.
+    pub fn new(job: &Assignment, areas: &[[Area; 2]], queues: Vec<Queue>, qps: &[&Qp], depth: u32) -> io::Result<Self> {
+        let (plan, layout) = (&job.plan, &job.layout);
         let header = layout.headroom.min(ROUTING_HEADER);
         // perftest's UD client introduces itself with four bytes, whatever the size.
         let payload = if header > 0 { plan.size.max(4) } else { plan.size };
-        let length = if plan.test.verb() == Verb::Send { payload } else { 0 } + header as u32;
-        let (walk, list_len) = (layout.walk(plan.size), plan.recv_post_list.min(depth) as usize);
-        let mut lanes: Vec<(u32, usize)> = qps.iter().enumerate().map(|(lane, (qp, _))| (qp.number, lane)).collect();
-        lanes.retain(|_| shared.is_some());
-        lanes.sort_unstable();
-        let queues: Vec<Queue> = match shared {
-            Some(shared) => vec![Queue::Shared(shared)],
-            None => qps.iter().map(|(qp, _)| Queue::Own(qp.clone())).collect(),
+        let length = match plan.test.verb() {
+            // A frame that does not fit would break the QP, and anyone may send one.
+            _ if plan.test.is_raw() => frames::LARGEST,
+            Verb::Send => payload + header as u32,
+            _ => 0,
         };
+        let (walk, list_len) = (layout.walk(plan.size), plan.recv_post_list.min(depth) as usize);
+        let mut lanes: Vec<(u32, usize)> = qps.iter().map(|qp| qp.number()).zip(0..).collect();
+        lanes.retain(|_| plan.shares_receives());
+        lanes.sort_unstable();
         let mut this = Self {
             queues: Vec::new(),
             buffers: Vec::new(),
@@ -69,9 +64,9 @@ impl Receives {
             let first = this.buffers.len() as u32;
             for slot in 0..depth as usize {
                 let lane = if this.lanes.is_empty() { index } else { slot % qps.len() };
-                let payload = layout.target(lane).start + walk.offset_of(slot) + layout.headroom;
-                this.buffers.push(Buffer::new(&qps[lane].1, memory.address(payload - header), length));
-                this.places.push((index as u32, payload));
+                let payload = walk.offset_of(slot) + layout.headroom;
+                this.buffers.push(Buffer::new(&areas[lane][1], payload - header, length));
+                this.places.push((index as u32, layout.target(lane).start + payload));
             }
             let numbers: Vec<u32> = (first..first + depth).collect();
             for list in numbers.chunks(list_len) {
@@ -95,7 +90,7 @@ impl Receives {
             Ok(found) => self.lanes[found].1,
             Err(_) => queue as usize,
         };
-        (completion.len > self.header).then_some(Arrival { lane, offset })
+        (completion.len > self.header).then_some(Arrival { lane, offset, len: completion.len })
     }
 
     #[inline(always)]

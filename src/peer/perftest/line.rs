@@ -33,7 +33,7 @@ const REST_PATIENCE: Duration = Duration::from_secs(3);
 pub enum Wire {
     Tcp(TcpStream),
     RdmaCm(Box<ControlQp>),
-    /// `--connectionless`: each message is its own answer.
+    /// With no control connection, each message is its own answer.
     Nobody,
 }
 

@@ -84,6 +84,8 @@ impl Stock {
         let only_ours = [
             (plan.transport == Carrier::Tcp, "-d tcp"),
             (plan.verify, "--verify or --data_validation"),
+            (plan.test.is_raw() && !plan.is_alone(), "a raw test with HOST"),
+            (plan.doubles_qps() && plan.threads > 1, "-b on XRC or DC with several engines"),
             (target.token.is_some(), "--token-file"),
             (!target.peer_devices.is_empty(), "--peer-device"),
         ];
@@ -103,7 +105,13 @@ impl Stock {
         if cycle > LARGEST_PAGE || cache_line > LARGEST_PAGE {
             return Err(garbled("it gave an impossible size for a page or a cache line"));
         }
-        let ours = site.endpoints.iter().filter_map(|endpoint| endpoint.mtu).chain(plan.mtu).min().unwrap_or(4096);
+        let ours = site
+            .endpoints
+            .iter()
+            .filter_map(|endpoint| endpoint.mtu)
+            .chain(plan.mtu.filter(|_| !plan.test.is_raw()))
+            .min()
+            .unwrap_or(4096);
         let mtu = match line.exchange(&[b'0' + ours.ilog2() as u8 - 7, 0]).await? {
             [code @ b'1'..=b'5', _] => ours.min(128 << (code - b'0')),
             _ => ours,
@@ -185,19 +193,23 @@ impl Stock {
             self.connect_through_rdma_cm(plan, crew).await?;
         }
         self.barrier = Record::of(&ours[0], &ours[0].lanes[0]).encode(self.format);
-        let is_send = plan.test.verb() == Verb::Send;
+        if plan.is_alone() {
+            crew.connect(&ours).await?;
+            return crew.aim(&ours, Vec::new()).await.map(|()| Vec::new());
+        }
+        let (is_send, is_dc) = (plan.test.verb() == Verb::Send, plan.connection == Connection::Dc);
         if plan.test.is_latency() && !is_send {
             self.barrier(PATIENCE).await?;
         }
         let theirs = self.trade_keys(&ours).await?;
         if !plan.rdma_cm {
-            if theirs[0].lanes[0].qpn == 0 {
+            if theirs[0].lanes[0].qpn == 0 && !is_dc {
                 return Err(mismatch("-R"));
             }
             crew.connect(&theirs).await?;
         }
         let is_resolved = plan.rdma_cm && plan.connection == Connection::Ud;
-        if !is_resolved || self.line.side == Side::Server {
+        if (!is_resolved || self.line.side == Side::Server) && !is_dc {
             crew.aim(&theirs, Vec::new()).await?;
             if is_resolved && plan.posts(Side::Server) {
                 crew.greet(vec![Introduction::AwaitIntroductions; ours.len()]).await?;
@@ -206,10 +218,14 @@ impl Stock {
         if is_send {
             self.barrier(PATIENCE).await?;
         }
-        self.trade_keys(&ours).await?;
+        // Only these keys hold the numbers of a stock peer's DC targets.
+        let again = self.trade_keys(&ours).await?;
+        if is_dc {
+            crew.aim(&again, Vec::new()).await?;
+        }
         if !is_send {
             self.barrier(PATIENCE).await?;
         }
-        Ok(theirs)
+        Ok(if is_dc { again } else { theirs })
     }
 }

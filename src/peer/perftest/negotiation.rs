@@ -24,6 +24,10 @@ fn fields(plan: &Plan, manner: &Manner) -> [(usize, usize, u64, &'static str); 1
         Connection::Rc => 0,
         Connection::Uc => 1,
         Connection::Ud => 2,
+        Connection::Raw => 3,
+        Connection::Xrc => 4,
+        Connection::Dc => 5,
+        Connection::Srd => 6,
     };
     let verb = match plan.test.verb() {
         Verb::Send => u64::from(plan.immediate),
@@ -43,8 +47,8 @@ fn fields(plan: &Plan, manner: &Manner) -> [(usize, usize, u64, &'static str); 1
         (24, 4, (!manner.reports_gbits).into(), "--report_gbits"),
         (32, 8, plan.size.into(), "-s"),
         (40, 8, count, "-n"),
-        (48, 4, 0, "--aes_xts"),
-        (52, 4, plan.qps.into(), "-q"),
+        (48, 4, plan.offloads.cipher.is_some().into(), "--aes_xts"),
+        (52, 4, plan.qp_count().into(), "-q"),
         (56, 4, duration.map_or(5, |time| time.as_secs()), "-D"),
         (60, 4, manner.may_use_rdma_cm.into(), "-R or -z"),
         (64, 4, 0, "--write_with_imm"),

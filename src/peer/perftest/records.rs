@@ -37,18 +37,19 @@ impl Record {
     }
 
     pub fn encode(&self, format: Format) -> Vec<u8> {
-        let Self { lid, reads, gid, lane: LaneKey { qpn, psn, rkey, address, .. } } = *self;
+        let Self { lid, reads, gid, lane: LaneKey { qpn, psn, rkey, address, srqn, .. } } = *self;
+        let srqn = srqn.unwrap_or(0);
         let head = format!("{lid:04x}:{reads:04x}:{qpn:06x}:{psn:06x}:{rkey:08x}:{address:016x}:");
         match format {
-            Format::ShortText => format!("{head}00000000\0").into_bytes(),
+            Format::ShortText => format!("{head}{srqn:08x}\0").into_bytes(),
             Format::TextWithGid => {
-                format!("{head}{}00000000:\0", gid.octets().map(|byte| format!("{byte:02x}:")).concat()).into_bytes()
+                format!("{head}{}{srqn:08x}:\0", gid.octets().map(|byte| format!("{byte:02x}:")).concat()).into_bytes()
             }
             Format::Binary { gid_offset, gid_index } => {
                 let mut record: Vec<u8> = [lid.into(), reads.into(), qpn, psn, rkey, 0].map(u32::to_be_bytes).concat();
                 record.extend(address.to_be_bytes());
                 record.resize(gid_offset, 0);
-                [&record[..], &gid.octets(), &[0; 4], &gid_index.to_be_bytes()].concat()
+                [&record[..], &gid.octets(), &srqn.to_be_bytes(), &gid_index.to_be_bytes()].concat()
             }
         }
     }
@@ -59,6 +60,7 @@ impl Record {
                 let mut numbers: Vec<u64> =
                     bytes.get(..20)?.as_chunks().0.iter().map(|word| u32::from_be_bytes(*word).into()).collect();
                 numbers.push(u64::from_be_bytes(*bytes.get(24..)?.first_chunk()?));
+                numbers.push(u32::from_be_bytes(*bytes.get(gid_offset + 16..)?.first_chunk()?).into());
                 (numbers, *bytes.get(gid_offset..)?.first_chunk()?)
             }
             _ => {
@@ -72,7 +74,8 @@ impl Record {
             }
         };
         let [lid, reads, qpn, psn, rkey, address] = *numbers.first_chunk()?;
-        let lane = LaneKey { qpn: qpn as u32, psn: psn as u32, rkey: rkey as u32, address, credit_address: None };
+        let srqn = numbers.last().map(|srqn| *srqn as u32).filter(|srqn| *srqn > 0);
+        let lane = LaneKey { qpn: qpn as u32, psn: psn as u32, rkey: rkey as u32, address, credit_address: None, srqn };
         Some(Self { lid: lid as u16, reads: reads.min(255) as u8, gid: gid.into(), lane })
     }
 }
@@ -83,7 +86,14 @@ mod tests {
 
     #[test]
     fn every_format_has_its_length_and_reads_back() {
-        let lane = LaneKey { qpn: 0x11, psn: 0x9f31c2, rkey: 0x2d4, address: 0x7f3a_4c01_0000, credit_address: None };
+        let lane = LaneKey {
+            qpn: 0x11,
+            psn: 0x9f31c2,
+            rkey: 0x2d4,
+            address: 0x7f3a_4c01_0000,
+            credit_address: None,
+            srqn: None,
+        };
         let record = Record { lid: 3, reads: 16, gid: "::ffff:192.0.2.1".parse().unwrap(), lane };
         let binary = |gid_offset| Format::Binary { gid_offset, gid_index: 1 };
         for (format, len) in [(Format::TextWithGid, 108), (binary(32), 56), (binary(40), 64)] {

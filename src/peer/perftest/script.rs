@@ -149,6 +149,8 @@ impl Stock {
                 }
                 Some(_) => (alone, Some(crate::peer::agreement::mismatch("-s"))),
                 None => {
+                    // perftest reports zeros when it cannot calibrate its clock, and still expects a goodbye.
+                    let _ = self.say_goodbye().await;
                     (Measurement { is_complete: false, ..alone }, Some(garbled("its report holds no possible figures")))
                 }
             },

@@ -61,6 +61,8 @@ pub struct Style {
     pub is_listener: bool,
     pub over_rdma_cm: bool,
     pub completion_vector: u32,
+    /// A raw test with -S has a column for it.
+    pub service_level: Option<u8>,
     /// `-w`, in the unit of the rows, and `-y`.
     pub least_bandwidth: Option<f64>,
     pub least_millions: Option<f64>,

@@ -5,8 +5,9 @@ use serde_json::Value;
 use super::{Style, rule};
 use crate::{
     engine::{
+        frames::USUAL_LARGEST,
         keys::Keys,
-        plan::{AtomicKind, Carrier, Direction, Plan, Verb},
+        plan::{AtomicKind, Carrier, Direction, Plan, Test, Verb},
     },
     timeline::segment::Segment,
 };
@@ -28,7 +29,8 @@ fn title(plan: &Plan) -> String {
         Some(verb),
         (plan.direction == Direction::Both).then_some("Bidirectional"),
         (plan.post_list > 1).then_some("Post List"),
-        Some(if plan.test.is_latency() { "Latency" } else { "BW" }),
+        Some(if plan.test.is_latency() { "Latency" } else { "BW" })
+            .filter(|_| !matches!(plan.test, Test::RawBurstLat | Test::RawFsRate)),
         plan.multicast.map(|_| "Multicast"),
         Some("Test"),
     ];
@@ -47,21 +49,24 @@ fn parameters(segment: &Segment, style: &Style) -> Vec<Parameter> {
         "iWARP" => ("IW", "Ethernet"),
         "RDMA" => ("Unknown", "Unspecified"),
         "TCP" => ("TCP", "TCP"),
+        "AF_PACKET" => ("AF_PACKET", "Ethernet"),
         _ => ("IB", "Ethernet"),
     };
     let gid_index = |nth: usize| here.endpoints.get(nth).and_then(|port| port.gid_index).map(Value::from);
     let reads = wiring.here.first().map_or(0, |keys| keys.reads.into());
     let method = if style.over_rdma_cm { "rdma_cm" } else { "Ethernet" };
+    let buffer = here.buffer();
+    let device_of = |vendor: &str| buffer.as_ref()?.place.strip_prefix(vendor)?.split_whitespace().nth(1);
     let events = plan.events.then(|| format!("Using {}_comp{}", port.device, style.completion_vector).into());
     vec![
         ("Test with events", " Test with events. ", "\n", events),
         ("MultiCast_runs", " Multicast runs on ", "\n", plan.multicast.map(|_| "UD".into())),
         ("Dual_port", " Dual-port       : ", "\t\t", switch(here.endpoints.len() > 1)),
         ("Device", "Device         : ", "\n", Some((*port.device).into())),
-        ("Number_of_qps", " Number of qps   : ", "\t\t", Some(plan.qps.into())),
+        ("Number_of_qps", " Number of qps   : ", "\t\t", Some(plan.qp_count().into())),
         ("Transport_type", "Transport type : ", "\n", Some(transport.into())),
         ("Connection_type", " Connection type : ", "\t\t", Some(plan.connection.to_string().into())),
-        ("Using_SRQ", "Using SRQ      : ", "\n", switch(plan.srq)),
+        ("Using_SRQ", "Using SRQ      : ", "\n", switch(plan.shares_receives())),
         ("PCIe_relax_order", " PCIe relax order: ", "\n", switch(is_verbs && plan.relaxes_ordering())),
         ("ibv_wr_API", " ibv_wr* API     : ", "\n", switch(features.extended_posts)),
         ("TX_depth", " TX depth        : ", "\n", number(!style.is_server || both_ways, plan.tx_depth)),
@@ -74,14 +79,20 @@ fn parameters(segment: &Segment, style: &Style) -> Vec<Parameter> {
             number(plan.has_arrivals() && (style.is_server || both_ways), plan.rx_depth),
         ),
         ("CQ_Moderation", " CQ Moderation   : ", "\n", number(!plan.test.is_latency(), plan.moderation(plan.size))),
-        ("Mtu", " Mtu             : ", "[B]\n", number(is_verbs, wiring.mtu)),
+        (
+            "Mtu",
+            " Mtu             : ",
+            "[B]\n",
+            plan.frames.map_or(number(is_verbs, wiring.mtu), |_| Some(plan.mtu.unwrap_or(USUAL_LARGEST).into())),
+        ),
         ("Link_type", " Link type       : ", "\n", Some(link.into())),
         ("GID_index", " GID index       : ", "\n", gid_index(0)),
         ("GID_index2", " GID index2      : ", "\n", gid_index(1)),
         ("Max_inline_data", " Max inline data : ", "[B]\n", number(!plan.test.fetches(), features.inline_limit)),
         ("Outstand_reads", " Outstand reads  : ", "\n", number(plan.test.fetches() && is_verbs, reads)),
         ("rdma_cm_QPs", " rdma_cm QPs\t : ", "\n", switch(plan.rdma_cm)),
-        ("Use_ROCm_memory", "", "", switch(false)),
+        ("cuda_device", "", "", device_of("CUDA").and_then(|index| index.parse::<u32>().ok()).map(Value::from)),
+        ("Use_ROCm_memory", "", "", switch(device_of("ROCm").is_some())),
         (
             "Data_ex_method",
             " Data ex. method : ",
@@ -109,6 +120,9 @@ fn addresses(whose: &str, engines: &[Keys], plan: &Plan, style: &Style) -> Strin
         if (verb == Verb::Read || (verb == Verb::Write && !plan.immediate)) && !style.over_rdma_cm {
             text += &format!(" RKey {} VAddr {}", hex(lane.rkey.into(), 8), hex(lane.address, 16));
         }
+        if plan.connection.is_one_way() {
+            text += &format!(" SRQn {}", hex(lane.srqn.unwrap_or(0).into(), 8));
+        }
         if keys.is_routed {
             let label = if keys.gid.to_canonical().is_multicast() { "MGID" } else { "GID" };
             text += &format!("\n {label}: {}", keys.gid.octets().map(|byte| format!("{byte:02}")).join(":"));
@@ -120,7 +134,10 @@ fn addresses(whose: &str, engines: &[Keys], plan: &Plan, style: &Style) -> Strin
 
 pub fn text(segment: &Segment, style: &Style) -> String {
     let (plan, rule) = (&segment.plan, rule(87));
-    let mut text = format!("{rule}{:20}{}\n", "", title(plan));
+    // ROCm's own health check looks for the words in the middle.
+    let buffer =
+        segment.here.buffer().map(|buffer| format!("{} bytes of GPU buffer on {}\n", buffer.bytes, buffer.place));
+    let mut text = format!("{}{rule}{:20}{}\n", buffer.unwrap_or_default(), "", title(plan));
     for (_, before, after, value) in parameters(segment, style) {
         if let Some(value) = value.filter(|_| !before.is_empty()) {
             text += &format!("{before}{}{after}", value.as_str().map_or_else(|| value.to_string(), str::to_owned));
@@ -132,7 +149,14 @@ pub fn text(segment: &Segment, style: &Style) -> String {
         );
     }
     text += &rule;
-    if plan.transport == Carrier::Verbs {
+    if let Some(frames) = plan.frames {
+        let [own, other] = [segment.side, segment.side.other()].map(|side| frames.macs[side as usize]);
+        for (whose, mac) in
+            [("local", own.or(segment.wiring.here.first().and_then(|keys| keys.mac))), ("remote", other)]
+        {
+            text.extend(mac.map(|mac| format!(" {whose} address: MAC {}\n", sysinfo::MacAddr(mac))));
+        }
+    } else if plan.transport == Carrier::Verbs {
         text += &addresses("local", &segment.wiring.here, plan, style);
         text += &addresses("remote", &segment.wiring.peer, plan, style);
     }

@@ -5,7 +5,7 @@ use crate::{
     engine::{
         distribution::Distribution,
         loops::PeerKind,
-        plan::{Direction, Plan},
+        plan::{Direction, Plan, Test},
     },
     timeline::{
         measurement::{Figures, Measurement, Stream},
@@ -28,6 +28,12 @@ pub enum Row {
         size: u32,
         count: u64,
         times: [f64; 7],
+    },
+    /// Minimum, maximum, median and mean.
+    Rules {
+        count: u64,
+        times: [f64; 4],
+        per_second: f64,
     },
     TimedLatency {
         size: u32,
@@ -54,6 +60,14 @@ impl Style {
 pub fn header(plan: &Plan, style: &Style) -> String {
     let (u, t) = (if style.in_gbits { "Gb" } else { "MiB" }, style.time_unit());
     let mut text = match (plan.test.is_latency(), plan.length.messages()) {
+        _ if plan.test == Test::RawFsRate => {
+            format!(
+                " #flows\tfs_min_time[{t}]\tfs_max_time[{t}]\tfs_typical_time[{t}]\tfs_avg_time[{t}]\tfps[flow per sec]"
+            )
+        }
+        (false, _) if style.service_level.is_some() => {
+            format!(" #bytes    #sl      #iterations    BW peak[{u}/sec]    BW average[{u}/sec]   MsgRate[Mpps]")
+        }
         (false, _) => format!(" #bytes     #iterations    BW peak[{u}/sec]    BW average[{u}/sec]   MsgRate[Mpps]"),
         (true, None) => format!(" #bytes        #iterations       t_avg[{t}]    tps average"),
         (true, Some(_)) => format!(
@@ -106,6 +120,11 @@ impl Row {
 
     fn latency(total: Figures, latency: &Distribution, plan: &Plan, style: &Style) -> Option<Self> {
         let (summary, size, count) = (latency.summary()?, total.size, total.messages);
+        if plan.test == Test::RawFsRate {
+            let times = [summary.min as f64, summary.max as f64, summary.p50 as f64, summary.mean]
+                .map(|nanos| style.time(nanos));
+            return Some(Self::Rules { count, times, per_second: 1e9 / summary.mean.max(1.0) });
+        }
         if plan.length.messages().is_none() {
             return Some(Self::TimedLatency {
                 size,
@@ -160,6 +179,16 @@ impl Row {
 
     pub fn text(&self, extras: &Extras, style: &Style) -> String {
         let figures = match *self {
+            Self::Rules { count, times: [min, max, typical, mean], per_second } => {
+                format!(
+                    "{count}          {min:<7.2}        \t\t{max:<7.2}      \t{typical:<7.2}  \t       \t\t{mean:<7.2}     \t{per_second:<7.2}"
+                )
+            }
+            Self::Bandwidth { size, count, peak, average, millions, .. } if let Some(level) = style.service_level => {
+                format!(
+                    " {size:<7}    {level}           {count}           {peak:<7.2}            {average:<7.2}                  {millions:<7.6}"
+                )
+            }
             Self::Bandwidth { size, count, peak, average, millions, ports: [(bw1, rate1), (bw2, rate2)] }
                 if style.each_port =>
             {
@@ -192,7 +221,9 @@ impl Row {
         match *self {
             Self::Bandwidth { millions, .. } if only == Only::MessageRate => ("msgRate_avg", millions),
             Self::Bandwidth { average, .. } => ("bw_avg", average),
-            Self::Latency { times, .. } => ("avg_lat", times[3]),
+            Self::Latency { times: [_, _, _, mean, ..], .. } | Self::Rules { times: [.., mean], .. } => {
+                ("avg_lat", mean)
+            }
             Self::TimedLatency { mean, .. } => ("t_avg", mean),
         }
     }
@@ -201,9 +232,14 @@ impl Row {
         if let Some((key, figure)) = style.only.map(|only| self.only(only)) {
             return vec![(key, format!("{figure:.6}"))];
         }
-        let (Self::Bandwidth { size, count, .. }
-        | Self::Latency { size, count, .. }
-        | Self::TimedLatency { size, count, .. }) = self;
+        let counts = match self {
+            Self::Bandwidth { size, count, .. }
+            | Self::Latency { size, count, .. }
+            | Self::TimedLatency { size, count, .. } => {
+                vec![("MsgSize", size.to_string()), ("n_iterations", count.to_string())]
+            }
+            Self::Rules { count, .. } => vec![("flows", count.to_string())],
+        };
         let figures: Vec<(&str, f64, usize)> = match *self {
             Self::Bandwidth { peak, average, millions, .. } => {
                 let decimals = if style.in_gbits && average < 0.1 { 6 } else { 2 };
@@ -213,10 +249,18 @@ impl Row {
                 let keys = ["t_min", "t_max", "t_typical", "t_avg", "t_stdev", "percentile_99", "percentile_99.9"];
                 keys.into_iter().zip(times).map(|(key, time)| (key, time, 2)).collect()
             }
+            Self::Rules { times: [min, max, typical, mean], per_second, .. } => {
+                vec![
+                    ("fs_min_time", min, 2),
+                    ("fs_max_time", max, 2),
+                    ("fs_typical_time", typical, 2),
+                    ("fs_avg_time", mean, 2),
+                    ("fps", per_second, 2),
+                ]
+            }
             Self::TimedLatency { mean, per_second, .. } => vec![("t_avg", mean, 2), ("tps_average", per_second, 2)],
         };
         let figures = figures.into_iter().chain(extras.cpu_percent.map(|percent| ("CPU_util", percent, 2)));
-        let counts = [("MsgSize", size.to_string()), ("n_iterations", count.to_string())];
         counts.into_iter().chain(figures.map(|(key, figure, decimals)| (key, format!("{figure:.decimals$}")))).collect()
     }
 }

@@ -102,7 +102,7 @@ impl Channel {
 
 fn parameters(qp: &Qp, reads: u8, path: &Path) -> rdma_conn_param {
     rdma_conn_param {
-        qp_num: qp.number,
+        qp_num: qp.number(),
         responder_resources: reads,
         initiator_depth: reads,
         retry_count: path.retry_count,

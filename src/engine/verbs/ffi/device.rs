@@ -13,9 +13,9 @@ use std::{
 
 use rdma_sys::*;
 
-use super::{Owned, Plain, destructor, extended::verb, status};
+use super::{Owned, Plain, destructor, efa, extended::verb, mlx5, status};
 use crate::{
-    engine::{placement::LinkLayer, wait_readable},
+    engine::{ability::Ability, foreign, placement::LinkLayer, wait_readable},
     text::Text,
 };
 
@@ -40,6 +40,7 @@ pub struct Device {
     pub name: Text,
     pub is_iwarp: bool,
     pub limits: Limits,
+    pub abilities: Vec<Ability>,
     pub(super) is_soft_roce: bool,
     /// Its character device's folder in sysfs, which goes first when the driver begins to remove it.
     node: Option<PathBuf>,
@@ -52,8 +53,9 @@ pub struct Limits {
     pub queue_depth: u32,
     pub cq_entries: u32,
     pub reads: u8,
-    pub atomics: bool,
     pub completion_vectors: u32,
+    /// On SRD, reads and writes may be larger than the port says.
+    pub largest_srd_transfer: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -110,6 +112,53 @@ pub fn names() -> Vec<Text> {
     each_device(|_, name| Some(name))
 }
 
+/// # Safety
+/// The context is open, and `facts` are its own.
+unsafe fn efa_facts(context: *mut ibv_context, facts: &ibv_device_attr) -> Option<efa::efadv_device_attr> {
+    let mut more = (facts.vendor_id == efa::VENDOR).then(efa::efadv_device_attr::zeroed)?;
+    let _ = foreign::load(efa::LIBRARY);
+    // SAFETY: the structure's size is passed along.
+    unsafe { efa::efadv_query_device(context, &mut more, size_of_val(&more) as u32) }
+        .and_then(status)
+        .ok()
+        .map(|()| more)
+}
+
+/// # Safety
+/// As for `efa_facts`.
+unsafe fn abilities(
+    context: *mut ibv_context,
+    facts: &ibv_device_attr,
+    efa: Option<efa::efadv_device_attr>,
+) -> Vec<Ability> {
+    let mut more = ibv_device_attr_ex::zeroed();
+    // SAFETY: the context is open, and the structure's size is passed along. A query that fails leaves it empty.
+    let (is_mlx5, has_null_region) = unsafe {
+        verb!(context, query_device_ex).map(|query| query(context, std::ptr::null(), &mut more, size_of_val(&more)));
+        let is_mlx5 = mlx5::VENDORS.contains(&facts.vendor_id) && {
+            let _ = foreign::load(mlx5::LIBRARY);
+            mlx5::mlx5dv_is_supported((*context).device).unwrap_or(false)
+        };
+        // Every provider has the entry, and only mlx5's does more than refuse.
+        (is_mlx5, is_mlx5 && verb!(context, alloc_null_mr).is_some())
+    };
+    let has = |flag: ibv_device_cap_flags| facts.device_cap_flags & flag.0 != 0;
+    let efa_has = |flag: u32| efa.is_some_and(|efa| efa.device_caps & flag != 0);
+    let all = [
+        (Ability::Atomics, facts.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE),
+        (Ability::Xrc, has(ibv_device_cap_flags::IBV_DEVICE_XRC)),
+        (Ability::Srd, efa.is_some()),
+        (Ability::SrdRead, efa_has(efa::EFADV_DEVICE_ATTR_CAPS_RDMA_READ)),
+        (Ability::SrdWrite, efa_has(efa::EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE)),
+        (Ability::RawEthernet, has(ibv_device_cap_flags::IBV_DEVICE_MANAGED_FLOW_STEERING)),
+        (Ability::OnDemandPaging, more.odp_caps.general_caps & u64::from(ibv_odp_general_caps::IBV_ODP_SUPPORT.0) != 0),
+        (Ability::NullRegion, has_null_region),
+        (Ability::PacketPacing, more.packet_pacing_caps.supported_qpts & 1 << ibv_qp_type::IBV_QPT_RAW_PACKET != 0),
+        (Ability::Mlx5, is_mlx5),
+    ];
+    all.into_iter().filter_map(|(ability, is_there)| is_there.then_some(ability)).collect()
+}
+
 impl Device {
     /// Nothing, if no device has this name.
     pub fn open(wanted: &str) -> Option<io::Result<Self>> {
@@ -119,13 +168,15 @@ impl Device {
             unsafe {
                 let context = Owned::new(ibv_open_device(device), destructor!(ibv_close_device), Vec::new())?;
                 status(ibv_query_device(context.raw(), &mut facts))?;
+                let efa = efa_facts(context.raw(), &facts);
+                let abilities = abilities(context.raw(), &facts, efa);
                 let limits = Limits {
                     ports: facts.phys_port_cnt,
                     qps: facts.max_qp as u32,
                     queue_depth: facts.max_qp_wr as u32,
                     cq_entries: facts.max_cqe as u32,
                     reads: facts.max_qp_rd_atom.min(facts.max_qp_init_rd_atom).clamp(1, 255) as u8,
-                    atomics: facts.atomic_cap != ibv_atomic_cap::IBV_ATOMIC_NONE,
+                    largest_srd_transfer: efa.map(|efa| efa.max_rdma_size),
                     completion_vectors: (*context.raw()).num_comp_vectors as u32,
                 };
                 let is_iwarp = (*device).transport_type == ibv_transport_type::IBV_TRANSPORT_IWARP;
@@ -136,11 +187,23 @@ impl Device {
                     name,
                     is_iwarp,
                     limits,
+                    abilities,
                     is_soft_roce: facts.vendor_id == SOFT_ROCE_VENDOR,
                 })
             }
         };
         each_device(|device, name| (*name == *wanted).then(|| open(device, name))).pop()
+    }
+
+    /// A context of its own that may give mlx5's firmware commands, as keys need.
+    pub fn with_firmware_access(&self) -> io::Result<Self> {
+        let mut wanted = mlx5::mlx5dv_context_attr { flags: mlx5::MLX5DV_CONTEXT_FLAGS_DEVX, comp_mask: 0 };
+        // SAFETY: the open context keeps its device alive, and the new one holds it.
+        let context = unsafe { mlx5::mlx5dv_open_device((*self.context.raw()).device, &mut wanted) }?;
+        Ok(Self {
+            context: Owned::new(context, destructor!(ibv_close_device), vec![self.context.clone()])?,
+            ..self.clone()
+        })
     }
 
     pub fn is_being_removed(&self) -> bool {

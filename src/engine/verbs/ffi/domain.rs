@@ -1,11 +1,20 @@
 //! A protection domain, and the regions and address handles in it.
 
-use std::{io, net::Ipv6Addr, ops::Range, sync::Arc};
+use std::{io, net::Ipv6Addr, ops::Range, os::fd::AsRawFd, sync::Arc};
 
 use rdma_sys::*;
 
-use super::{Owned, Parent, Plain, destructor, device::Device, extended::verb};
-use crate::engine::{memory::Memory, plan::Path};
+use super::{
+    Owned, Parent, Plain, destructor,
+    device::Device,
+    extended::{extended_destructor, verb},
+    mlx5, unsupported,
+};
+use crate::engine::{accelerator::DeviceBuffer, foreign::c_functions, memory::Memory, plan::Path};
+
+c_functions! {
+    fn ibv_reg_dmabuf_mr(pd: *mut ibv_pd, offset: u64, len: usize, iova: u64, descriptor: i32, access: i32) -> *mut ibv_mr;
+}
 
 /// An optional flag, which a kernel or device without it leaves aside.
 pub(super) const RELAXED_ORDERING: u32 = 1 << 20;
@@ -35,11 +44,37 @@ impl Rights {
     }
 }
 
+/// How memory is registered.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Access {
+    pub rights: Rights,
+    pub relaxed: bool,
+    pub on_demand: bool,
+}
+
+impl Access {
+    pub(super) fn flags(self) -> u32 {
+        let on_demand = if self.on_demand { ibv_access_flags::IBV_ACCESS_ON_DEMAND.0 } else { 0 };
+        ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0
+            | self.rights.flags()
+            | on_demand
+            | if self.relaxed { RELAXED_ORDERING } else { 0 }
+    }
+}
+
+/// A place in registered memory, as requests name it. It keeps its keys valid.
 #[derive(Clone)]
-pub struct Region {
-    pub(super) mr: Arc<Owned<ibv_mr>>,
+pub struct Area {
+    pub(super) owner: Parent,
+    pub address: u64,
     pub(super) lkey: u32,
     pub rkey: u32,
+}
+
+impl Area {
+    pub fn at(&self, offset: usize) -> Self {
+        Self { address: self.address + offset as u64, ..self.clone() }
+    }
 }
 
 /// The way to one peer.
@@ -63,29 +98,16 @@ impl Route {
         }
         Self(route)
     }
-}
 
-/// Where a UD QP sends.
-#[derive(Clone)]
-pub struct Datagrams {
-    pub(super) handle: Arc<Owned<ibv_ah>>,
-    pub(super) qpn: u32,
-    pub(super) qkey: u32,
-}
-
-impl Datagrams {
-    /// Another QP on the same host.
-    pub fn to_qp(&self, qpn: u32) -> Self {
-        Self { qpn, ..self.clone() }
+    /// `rate` is a number of `enum ibv_rate`.
+    pub fn limited(self, rate: Option<u8>) -> Self {
+        Self(ibv_ah_attr { static_rate: rate.unwrap_or(0), ..self.0 })
     }
 }
 
-/// # Safety
-/// `td` is a live thread domain that nothing uses.
-unsafe fn free_thread_domain(td: *mut ibv_td) {
-    // SAFETY: the domain's context outlives it.
-    unsafe { verb!((*td).context, dealloc_td).map(|free| free(td)) };
-}
+/// The way to a peer, for QPs that name it in each request.
+#[derive(Clone)]
+pub struct Address(pub(super) Arc<Owned<ibv_ah>>);
 
 impl Domain {
     pub fn new(device: &Device) -> io::Result<Self> {
@@ -95,7 +117,7 @@ impl Domain {
         // SAFETY: the context is open, and the parent domain holds both of the objects that it names.
         let lockless = || unsafe {
             let td = verb!(context, alloc_td)?(context, &mut ibv_td_init_attr { comp_mask: 0 });
-            let td = Owned::new(td, free_thread_domain, vec![parent]).ok()?;
+            let td = Owned::new(td, extended_destructor!(dealloc_td, ibv_td), vec![parent]).ok()?;
             let mut parts = ibv_parent_domain_init_attr { pd: pd.raw(), td: td.raw(), ..Plain::zeroed() };
             let joined = verb!(context, alloc_parent_domain)?(context, &mut parts);
             Owned::new(joined, destructor!(ibv_dealloc_pd), vec![td, pd.clone()]).ok()
@@ -107,27 +129,58 @@ impl Domain {
         self.lockless.is_some()
     }
 
-    pub fn register(
-        &self,
-        memory: &Arc<Memory>,
-        range: Range<usize>,
-        rights: Rights,
-        relaxed: bool,
-    ) -> io::Result<Region> {
-        let access =
-            ibv_access_flags::IBV_ACCESS_LOCAL_WRITE.0 | rights.flags() | if relaxed { RELAXED_ORDERING } else { 0 };
-        let (len, start) = (range.len(), memory.pointer(range));
-        // SAFETY: the range is inside `memory`, which the region holds.
-        unsafe {
-            let mr = ibv_reg_mr_iova2(self.pd.raw(), start.cast(), len, start as u64, access);
-            let mr = Owned::new(mr, destructor!(ibv_dereg_mr), vec![self.pd.clone(), memory.clone()])?;
-            Ok(Region { lkey: (*mr.raw()).lkey, rkey: (*mr.raw()).rkey, mr })
-        }
+    fn adopt(&self, mr: *mut ibv_mr, address: u64, memory: Option<Parent>) -> io::Result<Area> {
+        let mr =
+            Owned::new(mr, destructor!(ibv_dereg_mr), [self.pd.clone() as Parent].into_iter().chain(memory).collect())?;
+        // SAFETY: the region is live.
+        let (lkey, rkey) = unsafe { ((*mr.raw()).lkey, (*mr.raw()).rkey) };
+        Ok(Area { owner: mr, address, lkey, rkey })
     }
 
-    pub fn datagrams(&self, mut route: Route, qkey: u32) -> io::Result<Datagrams> {
+    pub fn register(&self, memory: &Arc<Memory>, range: Range<usize>, access: Access) -> io::Result<Area> {
+        let (len, start) = (range.len(), memory.pointer(range));
+        // SAFETY: the range is inside `memory`, which the region holds.
+        let mr = unsafe { ibv_reg_mr_iova2(self.pd.raw(), start.cast(), len, start as u64, access.flags()) };
+        self.adopt(mr, start as u64, Some(memory.clone()))
+    }
+
+    /// `is_direct` takes the adapter's own path to the GPU.
+    pub fn register_device(
+        &self,
+        buffer: &Arc<DeviceBuffer>,
+        range: Range<usize>,
+        access: Access,
+        is_direct: bool,
+    ) -> io::Result<Area> {
+        assert!(range.end <= buffer.len, "a region lies outside its buffer");
+        let (pd, address, len, flags) =
+            (self.pd.raw(), buffer.address() + range.start as u64, range.len(), access.flags());
+        let dmabuf =
+            buffer.dmabuf.as_ref().map(|(descriptor, offset)| (descriptor.as_raw_fd(), offset + range.start as u64));
+        // SAFETY: the range is inside the buffer, which the region holds.
+        let mr = unsafe {
+            match dmabuf {
+                Some((descriptor, offset)) if is_direct => {
+                    let direct = mlx5::MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT;
+                    mlx5::mlx5dv_reg_dmabuf_mr(pd, offset, len, address, descriptor, flags as i32, direct)?
+                }
+                Some((descriptor, offset)) => ibv_reg_dmabuf_mr(pd, offset, len, address, descriptor, flags as i32)?,
+                None => ibv_reg_mr_iova2(pd, address as *mut _, len, address, flags),
+            }
+        };
+        self.adopt(mr, address, Some(buffer.clone()))
+    }
+
+    /// It reads as zeros, and throws away what is written to it.
+    pub fn null_region(&self) -> io::Result<Area> {
+        // SAFETY: the domain and its context are live.
+        let mr = unsafe { verb!(self.device.context.raw(), alloc_null_mr).ok_or_else(unsupported)?(self.pd.raw()) };
+        self.adopt(mr, 0, None)
+    }
+
+    pub fn address(&self, mut route: Route) -> io::Result<Address> {
         // SAFETY: the domain is live.
         let handle = unsafe { ibv_create_ah(self.pd.raw(), &mut route.0) };
-        Ok(Datagrams { handle: Owned::new(handle, destructor!(ibv_destroy_ah), vec![self.pd.clone()])?, qpn: 0, qkey })
+        Owned::new(handle, destructor!(ibv_destroy_ah), vec![self.pd.clone()]).map(Address)
     }
 }

@@ -38,3 +38,17 @@ macro_rules! verb {
     };
 }
 pub(super) use verb;
+
+/// Wraps a destructor that is an extended verb.
+macro_rules! extended_destructor {
+    ($name:ident, $kind:ty) => {
+        |object: *mut $kind| {
+            #[allow(unused_unsafe, reason = "some uses are inside the block that makes the object")]
+            // SAFETY: `Owned` calls this once, on the live object, whose context outlives it.
+            unsafe {
+                $crate::engine::verbs::ffi::extended::verb!((*object).context, $name).map(|destroy| destroy(object))
+            };
+        }
+    };
+}
+pub(super) use extended_destructor;

@@ -1,14 +1,11 @@
 //! rdma-sys writes several structures by hand, and we write a few constants. The C compiler checks them here.
 
-use std::{
-    io::Write,
-    mem::offset_of,
-    process::{Command, Stdio},
-};
+use std::mem::offset_of;
 
 use rdma_sys::*;
 
-use super::sender::Operation;
+use super::{efa, mlx5, sender::Operation};
+use crate::engine::{cipher::BLOCK_SIZES, foreign::confirm, offloads::STATIC_RATES};
 
 #[test]
 fn hand_written_declarations_match_the_c_headers() {
@@ -22,10 +19,10 @@ fn hand_written_declarations_match_the_c_headers() {
             ));)*
         };
     }
-    layout!(ibv_send_wr: next, sg_list, num_sge, opcode, send_flags, imm_data_invalidated_rkey_union = "imm_data", wr);
+    layout!(ibv_send_wr: next, sg_list, num_sge, opcode, send_flags, imm_data_invalidated_rkey_union = "imm_data", wr, qp_type);
     layout!(ibv_wc: status, vendor_err, byte_len, imm_data_invalidated_rkey_union = "imm_data", qp_num);
     layout!(ibv_global_route: flow_label, sgid_index, hop_limit, traffic_class);
-    layout!(ibv_ah_attr: dlid, sl, is_global, port_num);
+    layout!(ibv_ah_attr: dlid, sl, static_rate, is_global, port_num);
     layout!(ibv_qp_attr: ah_attr, pkey_index, max_rd_atomic, min_rnr_timer, port_num, timeout, rnr_retry);
     layout!(ibv_async_event: event_type);
     layout!(rdma_cm_id: verbs, port_num);
@@ -48,12 +45,32 @@ fn hand_written_declarations_match_the_c_headers() {
     ];
     facts.extend(constants.map(|(name, value)| (name.to_owned(), value)));
 
-    let mut compiler = Command::new("cc").args(["-fsyntax-only", "-xc", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-    let mut source = compiler.stdin.take().unwrap();
-    writeln!(source, "#include <rdma/rdma_cma.h>").unwrap();
-    for (expression, value) in facts {
-        writeln!(source, "_Static_assert({expression} == {value}, \"{expression}\");").unwrap();
-    }
-    drop(source);
-    assert!(compiler.wait().unwrap().success());
+    let rate = |(gigabits, number): (f64, u8)| (format!("IBV_RATE_{gigabits}_GBPS").replace('.', "_"), number.into());
+    facts.extend(STATIC_RATES.map(rate));
+    assert!(confirm("#include <rdma/rdma_cma.h>", &facts));
+}
+
+fn named<const N: usize>(facts: [(&str, usize); N]) -> Vec<(String, usize)> {
+    facts.map(|(expression, value)| (expression.to_owned(), value)).into()
+}
+
+#[test]
+fn the_vendors_declarations_match_their_headers() {
+    const HEADERS: &str = "#include <infiniband/mlx5dv.h>\n#include <infiniband/efadv.h>\n";
+    let in_dc = offset_of!(mlx5::mlx5dv_dc_init_attr, dct_access_key);
+    let by_hand = named([
+        ("offsetof(struct mlx5dv_dc_init_attr, dci_streams.log_num_concurent)", in_dc),
+        ("EFADV_QP_DRIVER_TYPE_SRD", 0),
+        ("offsetof(struct efadv_qp_init_attr, driver_qp_type) + 8", size_of_val(&efa::SRD)),
+    ]);
+    let blocks =
+        BLOCK_SIZES.iter().enumerate().map(|(number, size)| (format!("MLX5DV_BLOCK_SIZE_{size}"), number)).collect();
+    assert!(confirm(HEADERS, &[mlx5::declarations(), efa::declarations(), by_hand, blocks].concat()));
+
+    let later = named([
+        ("MLX5DV_QP_CREATE_OOO_DP", mlx5::MLX5DV_QP_CREATE_OOO_DP as usize),
+        ("MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT", mlx5::MLX5DV_REG_DMABUF_ACCESS_DATA_DIRECT as usize),
+        ("EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE", efa::EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE as usize),
+    ]);
+    confirm(&format!("{HEADERS}int needs_a_later_rdma_core = MLX5DV_QP_CREATE_OOO_DP;"), &later);
 }

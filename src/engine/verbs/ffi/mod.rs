@@ -1,21 +1,28 @@
-//! Every call into libibverbs, librdmacm and libibumad. What leaves this module is safe to use.
+//! Every call into libibverbs, its vendors' extensions, librdmacm and libibumad. What leaves this module is safe to use.
 //!
 //! Each object holds its parents, so they are destroyed in the right order. A QP holds the regions that it may touch.
 #![allow(unsafe_code)]
 
+pub mod blueprint;
 pub mod cm;
 pub mod completion;
+pub mod crypto;
 pub mod device;
 pub mod domain;
+mod efa;
 mod extended;
+pub mod flow;
 #[cfg(test)]
 mod layout_tests;
 pub mod mad;
+mod mlx5;
 pub mod qp;
 pub mod receiver;
 pub mod sender;
 
 use std::{any::Any, ffi::c_int, io, ptr::NonNull, sync::Arc};
+
+use crate::engine::foreign::Plain;
 
 type Parent = Arc<dyn Any + Send + Sync>;
 
@@ -65,6 +72,10 @@ macro_rules! destructor {
 }
 use destructor;
 
+fn unsupported() -> io::Error {
+    io::Error::from_raw_os_error(libc::EOPNOTSUPP)
+}
+
 /// Verbs return an error number, or -1 with errno set.
 #[inline(always)]
 fn status(code: c_int) -> io::Result<()> {
@@ -75,18 +86,12 @@ fn status(code: c_int) -> io::Result<()> {
     }
 }
 
-/// C structures of numbers and nullable pointers.
-trait Plain: Sized {
-    fn zeroed() -> Self {
-        // SAFETY: the trait is private, and implemented below only for types whose every field may be zero.
-        unsafe { std::mem::zeroed() }
-    }
-}
-
 macro_rules! plain {
     ($($name:ident)*) => { $(impl Plain for rdma_sys::$name {})* };
 }
 plain!(
     ibv_ah_attr ibv_cq_init_attr_ex ibv_device_attr ibv_gid_entry ibv_parent_domain_init_attr ibv_port_attr ibv_qp_attr
-    ibv_qp_init_attr_ex ibv_recv_wr ibv_send_wr ibv_srq_init_attr ibv_wc rdma_conn_param
+    ibv_qp_init_attr_ex ibv_recv_wr ibv_send_wr ibv_srq_init_attr ibv_wc rdma_conn_param ibv_device_attr_ex
+    ibv_srq_init_attr_ex ibv_wq_init_attr ibv_wq_attr ibv_flow_attr ibv_flow_spec_eth ibv_flow_spec_ipv4_ext
+    ibv_flow_spec_ipv6 ibv_flow_spec_tcp_udp
 );

@@ -1,38 +1,75 @@
-//! Making a QP and bringing it into service.
+//! Bringing a QP into service.
 
-use std::{io, net::Ipv6Addr, ptr, sync::Arc};
+use std::{io, net::Ipv6Addr, sync::Arc};
 
 use rdma_sys::*;
 
 use super::{
-    Owned, Parent, Plain,
-    completion::CompletionQueue,
-    destructor,
-    domain::{Domain, Region, Rights, Route},
+    Owned, Plain,
+    domain::{Rights, Route},
     extended::verb,
-    receiver::SharedQueue,
-    sender::Operation,
-    status,
+    status, unsupported,
 };
-use crate::engine::plan::{Connection, Path};
+use crate::engine::plan::Path;
 
 type Mask = ibv_qp_attr_mask;
 
 const MIN_RNR_TIMER: u8 = 12;
 const RETRY_FOR_EVER: u8 = 7;
 
-pub struct Blueprint<'a> {
-    pub domain: &'a Domain,
-    pub region: &'a Region,
-    pub connection: Connection,
-    pub send_cq: &'a CompletionQueue,
-    pub receive_cq: &'a CompletionQueue,
-    pub shared: Option<&'a SharedQueue>,
-    pub send_depth: u32,
-    pub receive_depth: u32,
-    pub inline: u32,
-    /// The operation to post through `ibv_wr_*`, if the device can.
-    pub extended: Option<Operation>,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Rc,
+    Uc,
+    Ud,
+    XrcSender,
+    XrcReceiver,
+    DcInitiator,
+    DcTarget,
+    Srd,
+    Raw,
+}
+
+impl Kind {
+    pub fn sends(self) -> bool {
+        !matches!(self, Self::XrcReceiver | Self::DcTarget)
+    }
+
+    pub fn receives(self) -> bool {
+        !matches!(self, Self::XrcSender | Self::DcInitiator)
+    }
+
+    pub(super) fn qp_type(self) -> ibv_qp_type::Type {
+        match self {
+            Self::Rc => ibv_qp_type::IBV_QPT_RC,
+            Self::Uc => ibv_qp_type::IBV_QPT_UC,
+            Self::Ud => ibv_qp_type::IBV_QPT_UD,
+            Self::XrcSender => ibv_qp_type::IBV_QPT_XRC_SEND,
+            Self::XrcReceiver => ibv_qp_type::IBV_QPT_XRC_RECV,
+            Self::DcInitiator | Self::DcTarget | Self::Srd => ibv_qp_type::IBV_QPT_DRIVER,
+            Self::Raw => ibv_qp_type::IBV_QPT_RAW_PACKET,
+        }
+    }
+
+    /// What it must be given to be initialised, to receive and to send, beside the state itself.
+    fn masks(self) -> [Mask; 3] {
+        let (nothing, place, path) =
+            (ibv_qp_attr_mask(0), Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT, Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU);
+        let (rights, peer) = (place | Mask::IBV_QP_ACCESS_FLAGS, path | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN);
+        let responder = peer | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
+        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
+        let requester = Mask::IBV_QP_SQ_PSN | retries | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        match self {
+            Self::Rc => [rights, responder, requester],
+            Self::Uc => [rights, peer, Mask::IBV_QP_SQ_PSN],
+            Self::Ud | Self::Srd => [place | Mask::IBV_QP_QKEY, nothing, Mask::IBV_QP_SQ_PSN],
+            Self::XrcSender => [rights, peer, requester],
+            Self::XrcReceiver => [rights, responder, nothing],
+            Self::DcInitiator => [place, path, requester],
+            Self::DcTarget => [rights, path | Mask::IBV_QP_MIN_RNR_TIMER, nothing],
+            Self::Raw => [Mask::IBV_QP_PORT, nothing, nothing],
+        }
+    }
 }
 
 /// The far end of a connected QP.
@@ -49,10 +86,8 @@ pub struct Remote {
 #[derive(Clone)]
 pub struct Qp {
     pub(super) qp: Arc<Owned<ibv_qp>>,
-    pub(super) region: Region,
-    pub number: u32,
     pub is_extended: bool,
-    connection: Connection,
+    pub kind: Kind,
 }
 
 /// Keeps a QP in a multicast group, which it must leave before it can be destroyed.
@@ -70,55 +105,10 @@ impl Drop for Attachment {
 }
 
 impl Qp {
-    pub fn new(wanted: &Blueprint<'_>) -> io::Result<Self> {
-        let pd = wanted.domain.lockless.as_ref().unwrap_or(&wanted.domain.pd);
-        let receive_depth = if wanted.shared.is_some() { 0 } else { wanted.receive_depth };
-        let mut classic = ibv_qp_init_attr_ex {
-            send_cq: wanted.send_cq.cq.raw(),
-            recv_cq: wanted.receive_cq.cq.raw(),
-            srq: wanted.shared.map_or(ptr::null_mut(), |shared| shared.0.raw()),
-            cap: ibv_qp_cap {
-                max_send_wr: wanted.send_depth,
-                max_recv_wr: receive_depth,
-                max_send_sge: 1,
-                max_recv_sge: receive_depth.min(1),
-                max_inline_data: wanted.inline,
-            },
-            qp_type: match wanted.connection {
-                Connection::Rc => ibv_qp_type::IBV_QPT_RC,
-                Connection::Uc => ibv_qp_type::IBV_QPT_UC,
-                Connection::Ud => ibv_qp_type::IBV_QPT_UD,
-            },
-            ..Plain::zeroed()
-        };
-        let mut parents: Vec<Parent> =
-            vec![pd.clone(), wanted.send_cq.cq.clone(), wanted.receive_cq.cq.clone(), wanted.region.mr.clone()];
-        parents.extend(wanted.shared.map(|shared| shared.0.clone() as Parent));
-        let context = wanted.domain.device.context.raw();
-        // SAFETY: the QP holds every object named here, and the extended attributes begin with the classic ones.
-        unsafe {
-            let extended = wanted.extended.zip(verb!(context, create_qp_ex)).map(|(operation, create)| {
-                let mask =
-                    ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD | ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-                let send_ops_flags = operation.capability().0.into();
-                create(context, &mut ibv_qp_init_attr_ex { comp_mask: mask.0, pd: pd.raw(), send_ops_flags, ..classic })
-            });
-            let extended = extended.filter(|qp| !qp.is_null());
-            let qp = extended.unwrap_or_else(|| ibv_create_qp(pd.raw(), (&raw mut classic).cast()));
-            let qp = Owned::new(qp, destructor!(ibv_destroy_qp), parents)?;
-            let is_extended = extended.is_some() && !ibv_qp_to_qp_ex(qp.raw()).is_null();
-            Ok(Self {
-                number: (*qp.raw()).qp_num,
-                qp,
-                region: wanted.region.clone(),
-                is_extended,
-                connection: wanted.connection,
-            })
-        }
-    }
-
-    pub fn rkey(&self) -> u32 {
-        self.region.rkey
+    /// A DC target has none before it is ready to receive.
+    pub fn number(&self) -> u32 {
+        // SAFETY: the QP is live.
+        unsafe { (*self.qp.raw()).qp_num }
     }
 
     pub(super) fn modify(&self, mut attributes: ibv_qp_attr, mask: Mask) -> io::Result<()> {
@@ -129,12 +119,11 @@ impl Qp {
     /// After this, receives can be posted.
     pub fn initialise(&self, port_num: u8, pkey_index: u16, rights: Rights, qkey: u32) -> io::Result<()> {
         let (qp_state, qp_access_flags) = (ibv_qp_state::IBV_QPS_INIT, rights.flags());
-        let own = if self.connection == Connection::Ud { Mask::IBV_QP_QKEY } else { Mask::IBV_QP_ACCESS_FLAGS };
         let attributes = ibv_qp_attr { qp_state, port_num, pkey_index, qp_access_flags, qkey, ..Plain::zeroed() };
-        self.modify(attributes, Mask::IBV_QP_STATE | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT | own)
+        self.modify(attributes, Mask::IBV_QP_STATE | self.kind.masks()[0])
     }
 
-    /// Makes the QP ready to receive and then to send. A UD QP takes nothing from `remote`.
+    /// Makes the QP ready to receive and then, if its kind can, to send. Each kind takes only its part of `remote`.
     pub fn connect(&self, remote: &Remote, own_psn: u32, path: &Path) -> io::Result<()> {
         let attributes = |qp_state: ibv_qp_state::Type| ibv_qp_attr {
             qp_state,
@@ -151,17 +140,27 @@ impl Qp {
             max_rd_atomic: remote.our_reads,
             ..Plain::zeroed()
         };
-        let (mut receiving, mut sending) = (Mask::IBV_QP_STATE, Mask::IBV_QP_STATE | Mask::IBV_QP_SQ_PSN);
-        if self.connection != Connection::Ud {
-            receiving |= Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
-        }
-        if self.connection == Connection::Rc {
-            receiving |= Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-            sending |=
-                Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY | Mask::IBV_QP_MAX_QP_RD_ATOMIC;
+        let [_, mut receiving, sending] = self.kind.masks().map(|mask| mask | Mask::IBV_QP_STATE);
+        if self.kind == Kind::Raw && path.service_level > 0 {
+            // The adapter takes the frames' priority from there.
+            receiving |= Mask::IBV_QP_AV;
         }
         self.modify(attributes(ibv_qp_state::IBV_QPS_RTR), receiving)?;
-        self.modify(attributes(ibv_qp_state::IBV_QPS_RTS), sending)
+        if self.kind.sends() { self.modify(attributes(ibv_qp_state::IBV_QPS_RTS), sending) } else { Ok(()) }
+    }
+
+    /// Zero leaves the burst, or the typical packet, to the adapter.
+    pub fn pace(&self, kilobits: u32, burst_bytes: u32, typical_packet: u16) -> io::Result<()> {
+        let mut wanted = ibv_qp_rate_limit_attr {
+            rate_limit: kilobits,
+            max_burst_sz: burst_bytes,
+            typical_pkt_sz: typical_packet,
+            comp_mask: 0,
+        };
+        // SAFETY: the QP and its context are live.
+        status(unsafe {
+            verb!((*self.qp.raw()).context, modify_qp_rate_limit).ok_or_else(unsupported)?(self.qp.raw(), &mut wanted)
+        })
     }
 
     /// The same, with the attributes that rdma_cm worked out for each state.

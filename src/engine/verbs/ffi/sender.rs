@@ -4,7 +4,13 @@ use std::{io, ptr};
 
 use rdma_sys::*;
 
-use super::{Plain, domain::Datagrams, qp::Qp, status};
+use super::{
+    Plain,
+    domain::{Address, Area},
+    mlx5::{self, mlx5dv_qp_ex},
+    qp::Qp,
+    status,
+};
 use crate::engine::layout::Walk;
 
 const SIGNALLED: u32 = ibv_send_flags::IBV_SEND_SIGNALED.0;
@@ -49,7 +55,25 @@ impl Operation {
 pub struct Target {
     pub address: u64,
     pub rkey: u32,
-    pub datagrams: Option<Datagrams>,
+    pub way: Way,
+}
+
+/// What a request must say of its receiver.
+#[derive(Clone)]
+pub enum Way {
+    Connected,
+    Datagrams {
+        address: Address,
+        qpn: u32,
+        qkey: u32,
+    },
+    XrcQueue(u32),
+    /// Requests take turns over the streams, which are a power of two.
+    DcTarget {
+        address: Address,
+        number: u32,
+        streams: Option<u16>,
+    },
 }
 
 /// What each request of a run looks like.
@@ -67,7 +91,9 @@ pub struct Shape {
 pub struct Sender {
     pub qp: Qp,
     extended: *mut ibv_qp_ex,
-    source: u64,
+    vendor: *mut mlx5dv_qp_ex,
+    stream: u16,
+    source: Area,
     target: Target,
     shape: Shape,
     flags: u32,
@@ -89,23 +115,28 @@ fn request(operation: Operation, target: &Target, offset: u64, piece: *mut ibv_s
     let mut request =
         ibv_send_wr { opcode: operation.opcode(), sg_list: piece, num_sge: 1, send_flags, ..Plain::zeroed() };
     let (remote_addr, rkey) = (target.address.wrapping_add(offset), target.rkey);
-    match (&target.datagrams, operation) {
-        (Some(to), _) => request.wr.ud = ud_t { ah: to.handle.raw(), remote_qpn: to.qpn, remote_qkey: to.qkey },
-        (None, Operation::FetchAndAdd | Operation::CompareAndSwap) => {
+    if let Way::XrcQueue(remote_srqn) = target.way {
+        request.qp_type.xrc = xrc_t { remote_srqn };
+    }
+    match (&target.way, operation) {
+        (Way::Datagrams { address, qpn, qkey }, _) => {
+            request.wr.ud = ud_t { ah: address.0.raw(), remote_qpn: *qpn, remote_qkey: *qkey }
+        }
+        (_, Operation::FetchAndAdd | Operation::CompareAndSwap) => {
             let compare_add = (operation == Operation::FetchAndAdd).into();
             request.wr.atomic = atomic_t { remote_addr, compare_add, swap: 0, rkey };
         }
-        (None, _) => request.wr.rdma = rdma_t { remote_addr, rkey },
+        _ => request.wr.rdma = rdma_t { remote_addr, rkey },
     }
     request
 }
 
 impl Sender {
-    /// `source` is an address in the QP's region, with room for the shape's walk.
-    pub fn new(qp: Qp, source: u64, target: Target, shape: Shape) -> Self {
+    /// `source` is one of the QP's areas, with room for the shape's walk.
+    pub fn new(qp: Qp, source: Area, target: Target, shape: Shape) -> Self {
         let flags = if shape.inline { INLINE } else { 0 };
         let offsets = (0..shape.list).map(|entry| shape.walk.offset_of(entry) as u64);
-        let piece = |offset: u64| ibv_sge { addr: source + offset, length: shape.size, lkey: qp.region.lkey };
+        let piece = |offset: u64| ibv_sge { addr: source.address + offset, length: shape.size, lkey: source.lkey };
         let mut pieces: Vec<ibv_sge> = offsets.clone().map(piece).collect();
         let first_piece = pieces.as_mut_ptr();
         let build = |(entry, offset): (usize, u64)| {
@@ -119,11 +150,17 @@ impl Sender {
         }
         // SAFETY: the QP is live.
         let extended = if qp.is_extended { unsafe { ibv_qp_to_qp_ex(qp.qp.raw()) } } else { ptr::null_mut() };
+        let is_dc = matches!(target.way, Way::DcTarget { .. }) && qp.is_extended;
+        // SAFETY: libmlx5 made this QP.
+        let vendor =
+            is_dc.then(|| unsafe { mlx5::mlx5dv_qp_ex_from_ibv_qp_ex(extended) }.ok()).flatten().unwrap_or_default();
         let signalled = Vec::with_capacity(shape.list);
         let whole_list = if qp.is_extended || shape.lists_walk || shape.list == 1 { 0 } else { shape.list as u32 };
         Self {
             qp,
             extended,
+            vendor,
+            stream: 0,
             source,
             target,
             shape,
@@ -138,7 +175,7 @@ impl Sender {
     }
 
     pub fn reshaped(&self, shape: Shape) -> Self {
-        Self::new(self.qp.clone(), self.source, self.target.clone(), shape)
+        Self::new(self.qp.clone(), self.source.clone(), self.target.clone(), shape)
     }
 
     /// Posts `messages`. With an `id`, the last one is signalled.
@@ -178,7 +215,7 @@ impl Sender {
             let last = first.add(self.shape.list - 1);
             ((*last).wr_id, (*last).send_flags) = (id, self.flags | SIGNALLED);
             let posted = ibv_post_send(self.qp.qp.raw(), first, &mut ptr::null_mut());
-            (*last).send_flags = self.flags;
+            ((*last).wr_id, (*last).send_flags) = (0, self.flags);
             status(posted)
         }
     }
@@ -197,7 +234,8 @@ impl Sender {
     #[inline(always)]
     fn post_singly<const REMOTE: bool>(&mut self, messages: u32, id: u64, signal: u32) -> io::Result<()> {
         let (qp, request, piece) = (self.qp.qp.raw(), self.requests.as_mut_ptr(), self.pieces.as_mut_ptr());
-        let (walk, source, target, mut offset) = (self.shape.walk, self.source, self.target.address, self.offset);
+        let (walk, source, target, mut offset) =
+            (self.shape.walk, self.source.address, self.target.address, self.offset);
         let mut refused = ptr::null_mut();
         // SAFETY: the request and its piece exist, and atomics keep their address where reads and writes do.
         unsafe {
@@ -241,7 +279,7 @@ impl Sender {
         for entry in self.filled..self.filled + entries {
             // SAFETY: the caller keeps `entry` below the length of the list.
             unsafe {
-                (*self.pieces.as_mut_ptr().add(entry)).addr = self.source + self.offset as u64;
+                (*self.pieces.as_mut_ptr().add(entry)).addr = self.source.address + self.offset as u64;
                 if self.shape.operation.names_remote_memory() {
                     (*self.requests.as_mut_ptr().add(entry)).wr.rdma.remote_addr =
                         self.target.address.wrapping_add(self.offset as u64);
@@ -268,7 +306,7 @@ impl Sender {
             let posted = ibv_post_send(self.qp.qp.raw(), first, &mut ptr::null_mut());
             (*last).next = rest;
             while let Some(entry) = self.signalled.pop() {
-                (*first.add(entry)).send_flags = self.flags;
+                ((*first.add(entry)).wr_id, (*first.add(entry)).send_flags) = (0, self.flags);
             }
             status(posted)
         }
@@ -300,7 +338,7 @@ impl Sender {
     fn build(&mut self, messages: u32, id: u64, signal: u32, operation: impl Fn(u64)) -> io::Result<()> {
         let (qp, Shape { size, inline, walk, list, .. }) = (self.extended, self.shape);
         for _ in 0..messages {
-            let source = self.source + self.offset as u64;
+            let source = self.source.address + self.offset as u64;
             // SAFETY: the calls come in the order of ibv_wr_post(3), and the source lies in the QP's region.
             unsafe {
                 if self.filled == 0 {
@@ -308,12 +346,12 @@ impl Sender {
                 }
                 ((*qp).wr_id, (*qp).wr_flags) = (id, self.flags | signal);
                 operation(self.target.address.wrapping_add(self.offset as u64));
-                if let Some(to) = &self.target.datagrams {
-                    ibv_wr_set_ud_addr(qp, to.handle.raw(), to.qpn, to.qkey);
+                if !matches!(self.target.way, Way::Connected) {
+                    self.name_receiver();
                 }
                 match inline {
                     true => ibv_wr_set_inline_data(qp, source as *mut _, size as usize),
-                    false => ibv_wr_set_sge(qp, self.qp.region.lkey, source, size),
+                    false => ibv_wr_set_sge(qp, self.source.lkey, source, size),
                 }
             }
             self.offset = walk.after(self.offset);
@@ -325,6 +363,32 @@ impl Sender {
         Ok(())
     }
 
+    /// # Safety
+    /// A request is being built.
+    #[inline(always)]
+    unsafe fn name_receiver(&mut self) {
+        // SAFETY: the QP is of the kind that the way is for. A request with no receiver fails when it is completed.
+        unsafe {
+            match &self.target.way {
+                Way::Datagrams { address, qpn, qkey } => {
+                    ibv_wr_set_ud_addr(self.extended, address.0.raw(), *qpn, *qkey)
+                }
+                Way::XrcQueue(number) => ibv_wr_set_xrc_srqn(self.extended, *number),
+                Way::DcTarget { address, number, streams } if !self.vendor.is_null() => {
+                    let (vendor, handle) = (self.vendor, address.0.raw());
+                    match streams {
+                        Some(streams) => (*vendor)
+                            .wr_set_dc_addr_stream
+                            .map(|set| set(vendor, handle, *number, mlx5::DC_KEY, self.stream & (streams - 1))),
+                        None => (*vendor).wr_set_dc_addr.map(|set| set(vendor, handle, *number, mlx5::DC_KEY)),
+                    };
+                    self.stream = self.stream.wrapping_add(1);
+                }
+                _ => {}
+            }
+        }
+    }
+
     /// Posts one signalled request that is no part of the test. Call it between lists.
     fn post_aside(&mut self, mut request: ibv_send_wr, id: u64) -> io::Result<()> {
         request.wr_id = id;
@@ -333,14 +397,14 @@ impl Sender {
     }
 
     pub fn write_word(&mut self, from: u64, to: u64, id: u64) -> io::Result<()> {
-        let mut piece = ibv_sge { addr: from, length: 4, lkey: self.qp.region.lkey };
-        let target = Target { address: to, rkey: self.target.rkey, datagrams: None };
+        let mut piece = ibv_sge { addr: from, length: 4, lkey: self.source.lkey };
+        let target = Target { address: to, rkey: self.target.rkey, way: Way::Connected };
         self.post_aside(request(Operation::Write, &target, 0, &mut piece, SIGNALLED), id)
     }
 
     /// Sends the first `length` bytes of the source, with an immediate if one is given.
     pub fn send(&mut self, length: u32, immediate: Option<u32>, id: u64) -> io::Result<()> {
-        let mut piece = ibv_sge { addr: self.source, length, lkey: self.qp.region.lkey };
+        let mut piece = ibv_sge { addr: self.source.address, length, lkey: self.source.lkey };
         let operation = if immediate.is_some() { Operation::SendWithImmediate } else { Operation::Send };
         let mut request = request(operation, &self.target, 0, &mut piece, SIGNALLED);
         request.num_sge = length.min(1) as i32;

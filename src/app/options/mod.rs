@@ -1,5 +1,9 @@
 //! Every option of a test, declared once. The flags, the setup form and profiles all come from here.
 
+mod adapter;
+mod frames;
+mod memory;
+
 use std::{
     net::{IpAddr, Ipv6Addr},
     path::PathBuf,
@@ -8,9 +12,15 @@ use std::{
 
 use clap::{Args, ValueEnum};
 
+pub use self::{
+    adapter::{AdapterOptions, KeyOptions},
+    frames::{FrameOptions, RAW_HEADING},
+    memory::DeviceMemoryOptions,
+};
 use crate::{
     engine::{
         cores,
+        offloads::Limiter,
         placement::LinkLayer,
         plan::{AtomicKind, Connection, Test},
     },
@@ -89,7 +99,7 @@ pub struct TestOptions {
     #[arg(value_name = "HOST")]
     pub host: Option<String>,
 
-    /// The device, several as a,b, or `tcp` for kernel TCP [default: the one that leads to the peer]
+    /// The device, several as a,b, `tcp` for kernel TCP, or packet:IFACE for raw frames [default: the one that leads to the peer]
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "NAME", help_heading = "Common")]
     pub devices: Option<String>,
     /// The device's port [default: the first active one]
@@ -125,7 +135,7 @@ pub struct TestOptions {
     /// Measure round trips on a QP of its own, on the idle link and then under the load
     #[arg(long, help_heading = "Common")]
     pub probe: bool,
-    /// Pace the messages in software, in Gb/s unless --rate-units says otherwise
+    /// Pace the messages, in Gb/s unless --rate-units says otherwise
     #[arg(long, value_name = "RATE", help_heading = "Common")]
     pub rate_limit: Option<f64>,
 
@@ -177,7 +187,10 @@ pub struct TestOptions {
     /// The unit of --rate-limit: g is Gb/s, M is MiB/s, p is messages a second [default: g]
     #[arg(long, value_name = "UNIT", help_heading = "Traffic")]
     pub rate_units: Option<RateUnit>,
-    /// Messages that leave together under --rate-limit [default: one post list]
+    /// What paces: SW is software, for all QPs together; HW is the adapter's static rate and PP its packet pacing, for each QP [default: SW]
+    #[arg(long, value_name = "KIND", ignore_case = true, help_heading = "Traffic")]
+    pub rate_limit_type: Option<Limiter>,
+    /// Messages that leave together under --rate-limit, or in raw-burst-lat [default: one post list; -t in raw-burst-lat]
     #[arg(long, value_name = "N", help_heading = "Traffic")]
     pub burst_size: Option<u32>,
     /// Pause between two latency samples, outside the measured time; a bare number is microseconds
@@ -211,7 +224,7 @@ pub struct TestOptions {
     /// Reach a perftest server that was started with -z
     #[arg(short = 'z', long, help_heading = "Connection")]
     pub comm_rdma_cm: bool,
-    /// The path MTU, 256 to 4096 [default: the smaller port's]
+    /// The path MTU, 256 to 4096; in a raw test, the largest frame [default: the smaller port's]
     #[arg(short, long, value_name = "SIZE", value_parser = size, help_heading = "Connection")]
     pub mtu: Option<u32>,
     /// Receive through one shared queue for each engine
@@ -232,13 +245,13 @@ pub struct TestOptions {
     /// The traffic class in the routing header [default: 0]
     #[arg(long, value_name = "N", value_parser = number::<u8>, help_heading = "Connection")]
     pub tclass: Option<u8>,
-    /// The type of service under -R
+    /// The type of service under -R, or in raw IP packets
     #[arg(short = 'T', long, value_name = "N", value_parser = number::<u8>, help_heading = "Connection")]
     pub tos: Option<u8>,
-    /// The flow label in the routing header [default: 0]
+    /// The flow label in the routing header, or in raw IPv6 packets [default: 0]
     #[arg(long, value_name = "N", value_parser = number::<u32>, help_heading = "Connection")]
     pub flow_label: Option<u32>,
-    /// The hop limit in the routing header [default: 255]
+    /// The hop limit in the routing header, or in raw IP packets [default: 255; 64 in raw tests]
     #[arg(short = 'L', long, value_name = "N", help_heading = "Connection")]
     pub hop_limit: Option<u8>,
     /// The partition's index in the port's table [default: 0]
@@ -290,6 +303,15 @@ pub struct TestOptions {
     /// Register memory without PCIe relaxed ordering
     #[arg(long, help_heading = "Memory and CPU")]
     pub disable_pcie_relaxed: bool,
+
+    #[command(flatten)]
+    pub device_memory: DeviceMemoryOptions,
+    #[command(flatten)]
+    pub adapter: AdapterOptions,
+    #[command(flatten)]
+    pub keys: KeyOptions,
+    #[command(flatten)]
+    pub frames: FrameOptions,
 
     /// Exit with 3 if a result is below this many Gb/s
     #[arg(long, value_name = "GBPS", value_parser = positive, help_heading = "Thresholds")]

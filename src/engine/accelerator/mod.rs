@@ -1,0 +1,196 @@
+//! Buffers in the memory of a GPU or another accelerator, behind one interface for every vendor.
+#![allow(unsafe_code)]
+
+mod cuda;
+mod habana;
+mod neuron;
+mod rocm;
+
+use std::{ffi::CStr, fmt, io, os::fd::OwnedFd};
+
+use clap::ValueEnum;
+
+use super::{foreign, memory::Memory};
+use crate::{
+    failure::{Failure, Result},
+    text::Text,
+    units,
+};
+
+/// Allocations are whole pages of the largest kind, since dma-buf exports nothing less.
+const PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    Cuda,
+    Rocm,
+    Neuron,
+    Habana,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+pub enum CudaMemory {
+    #[default]
+    #[value(name = "0", alias = "device")]
+    Device,
+    #[value(name = "1", alias = "managed")]
+    Managed,
+    /// The process's own memory, which a GPU with coherent access can use too.
+    #[value(name = "4", alias = "heap")]
+    Heap,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Choice {
+    Index(u16),
+    BusId(Text),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Accelerator {
+    pub vendor: Vendor,
+    pub choice: Choice,
+    /// Otherwise the adapter's driver reaches the memory through the vendor's peer memory module.
+    pub dmabuf: bool,
+    pub memory: CudaMemory,
+    pub pcie_mapping: bool,
+    pub data_direct: bool,
+}
+
+/// One vendor's allocation. Dropping it frees the memory.
+trait Allocation: Send + Sync {
+    fn address(&self) -> u64;
+    fn model(&self) -> Option<String>;
+    /// A dma-buf that holds the first `len` bytes, and where in it they start.
+    fn export(&self, len: usize) -> io::Result<(OwnedFd, u64)>;
+    /// # Safety
+    /// `bytes` points to `len` readable bytes, and the allocation has at least as many.
+    unsafe fn upload(&self, bytes: *const u8, len: usize) -> io::Result<()>;
+}
+
+pub struct DeviceBuffer {
+    pub dmabuf: Option<(OwnedFd, u64)>,
+    allocation: Box<dyn Allocation>,
+    pub len: usize,
+    /// Where it lives, in words.
+    pub place: Text,
+}
+
+impl Vendor {
+    pub const ALL: [Self; 4] = [Self::Cuda, Self::Rocm, Self::Neuron, Self::Habana];
+
+    /// The names of its library, and what brings it.
+    pub fn library(self) -> (&'static [&'static str], &'static str) {
+        match self {
+            Self::Cuda => (&["libcuda.so.1"], "NVIDIA's driver"),
+            Self::Rocm => {
+                (&["libamdhip64.so", "libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so.5"], "ROCm's HIP runtime")
+            }
+            Self::Neuron => (&["libnrt.so.1", "/opt/aws/neuron/lib/libnrt.so.1"], "the Neuron runtime"),
+            Self::Habana => (&["libhl-thunk.so", "/usr/lib/habanalabs/libhl-thunk.so"], "Habana's hl-thunk"),
+        }
+    }
+
+    pub fn is_installed(self) -> bool {
+        foreign::load(self.library().0).is_ok()
+    }
+}
+
+impl fmt::Display for Vendor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(["CUDA", "ROCm", "Neuron", "Habana"][*self as usize])
+    }
+}
+
+impl fmt::Display for Accelerator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.choice {
+            Choice::Index(index) => write!(f, "{} device {index}", self.vendor),
+            Choice::BusId(address) => write!(f, "{} device {address}", self.vendor),
+        }
+    }
+}
+
+/// Names the call that gave a status other than zero.
+fn succeeded(call: &str, status: io::Result<i32>, explain: impl FnOnce(i32) -> Option<String>) -> io::Result<()> {
+    match status? {
+        0 => Ok(()),
+        code => {
+            Err(io::Error::other(format!("{call} gave {}", explain(code).unwrap_or_else(|| format!("status {code}")))))
+        }
+    }
+}
+
+fn no_such_device(count: i32) -> io::Error {
+    io::Error::other(format!("this process sees {count} of them, numbered from 0"))
+}
+
+fn text_in(bytes: &[u8]) -> Option<String> {
+    Some(CStr::from_bytes_until_nul(bytes).ok()?.to_string_lossy().into_owned())
+}
+
+impl Accelerator {
+    fn index(&self) -> i32 {
+        if let Choice::Index(index) = self.choice { index.into() } else { 0 }
+    }
+
+    /// Says what is missing before a peer is troubled.
+    pub fn check(&self) -> Result<()> {
+        let (files, package) = self.vendor.library();
+        foreign::load(files).map_err(|error| {
+            let hint = format!(
+                "Install {package}, or add its folder to LD_LIBRARY_PATH. Host memory is never used in its place."
+            );
+            Failure::setup(format!("cannot use {self}: {error}"), hint)
+        })
+    }
+
+    pub fn allocate(&self, len: usize) -> Result<DeviceBuffer> {
+        self.check()?;
+        let (len, vendor) = (len.next_multiple_of(PAGE), self.vendor);
+        let allocation = match vendor {
+            Vendor::Cuda => cuda::allocate(self, len),
+            Vendor::Rocm => rocm::allocate(self.index(), len),
+            Vendor::Neuron => neuron::allocate(self.index(), len),
+            Vendor::Habana => habana::allocate(self.index(), len),
+        };
+        let allocation = allocation.map_err(|error| {
+            let hint = "`rdmascope doctor` checks the driver. If the memory ran out, lower -s or -q.";
+            Failure::setup(format!("cannot allocate {} on {self}: {error}", units::size(len as u64)), hint)
+        })?;
+        let dmabuf = self.dmabuf.then(|| allocation.export(len)).transpose().map_err(|error| {
+            let hint = "dma-buf takes Linux 5.12 and a recent driver; NVIDIA's must be the open one. Without the option, peer memory is used.";
+            Failure::setup(format!("cannot export the memory of {self} as a dma-buf: {error}"), hint)
+        })?;
+        let way = match self.memory {
+            CudaMemory::Managed => "managed memory",
+            CudaMemory::Heap => "heap memory",
+            _ if self.data_direct => "data direct",
+            _ if self.dmabuf => "dma-buf",
+            _ => "peer memory",
+        };
+        let facts: Vec<String> = allocation.model().into_iter().chain([way.to_owned()]).collect();
+        Ok(DeviceBuffer { place: format!("{self} ({})", facts.join(", ")).into(), dmabuf, allocation, len })
+    }
+}
+
+impl DeviceBuffer {
+    pub fn address(&self) -> u64 {
+        self.allocation.address()
+    }
+
+    /// Makes its first `len` bytes a copy of the host's.
+    pub fn upload(&self, memory: &Memory, len: usize) -> Result<()> {
+        let len = len.min(self.len);
+        // SAFETY: `pointer` checks the range against the memory, and the allocation is no shorter.
+        unsafe { self.allocation.upload(memory.pointer(0..len), len) }.map_err(|error| {
+            Failure::setup(format!("cannot fill the buffer on {}: {error}", self.place), "Read the kernel log.")
+        })
+    }
+}
+
+#[test]
+fn declarations_match_the_vendors_headers() {
+    foreign::confirm("#include <cuda.h>", &cuda::declarations());
+    foreign::confirm("#include <nrt/nrt.h>", &neuron::declarations());
+}

@@ -1,0 +1,34 @@
+//! What we use of libefa, as `efadv.h` declares it.
+
+use rdma_sys::*;
+
+use crate::engine::foreign::{c_declarations, c_functions};
+
+pub const LIBRARY: &[&str] = &["libefa.so.1"];
+pub const VENDOR: u32 = 0x1d0f;
+
+/// This came after rdma-core 44, so only newer headers can confirm it.
+pub const EFADV_DEVICE_ATTR_CAPS_RDMA_WRITE: u32 = 1 << 3;
+
+/// A `struct efadv_qp_init_attr` that asks for SRD is all zeros, and later releases give its padding a meaning.
+pub const SRD: [u64; 2] = [0; 2];
+
+c_declarations! {
+    const EFADV_DEVICE_ATTR_CAPS_RDMA_READ: u32 = 1;
+
+    struct efadv_device_attr {
+        comp_mask: u64,
+        max_sq_wr: u32,
+        max_rq_wr: u32,
+        max_sq_sge: u16,
+        max_rq_sge: u16,
+        inline_buf_size: u16,
+        device_caps: u32,
+        max_rdma_size: u32,
+    }
+}
+
+c_functions! {
+    fn efadv_query_device(context: *mut ibv_context, facts: *mut efadv_device_attr, len: u32) -> i32;
+    fn efadv_create_qp_ex(context: *mut ibv_context, wanted: *mut ibv_qp_init_attr_ex, more: *mut [u64; 2], len: u32) -> *mut ibv_qp;
+}

@@ -1,0 +1,148 @@
+/* A stand-in for the libraries of CUDA, HIP with HSA, Neuron and Habana. Link to it under their names.
+ *
+ *   cc -O2 -shared -fPIC -o libcuda.so.1 refgpu.c
+ *
+ * It has two devices of each kind. Their addresses are ones that no process can read, so a program
+ * that touches device memory crashes. A call that breaks a rule of the vendor's manual aborts.
+ *
+ *   REFGPU_FAILS   the call of this name fails
+ *   REFGPU_LACKS   the CUDA attribute of this number is 0
+ *   REFGPU_CALLS   a file that gets a line for each allocation, copy, export and release
+ */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { DEVICES = 2, MOST_ALLOCATIONS = 256, FAILURE = 2 };
+static const uint64_t BASE = 0x0dull << 56;
+
+static size_t lengths[MOST_ALLOCATIONS];
+static int allocations, is_started, is_module_open[DEVICES];
+static __thread int current = -1;
+
+#define RULE(holds) ((holds) ? (void)0 : (fprintf(stderr, "refgpu: %s breaks the rule %s\n", __func__, #holds), abort()))
+#define MAY_FAIL(result) if (getenv("REFGPU_FAILS") && !strcmp(getenv("REFGPU_FAILS"), __func__)) return errno = ENOMEM, result
+
+static void record(const char *what, long number)
+{
+	FILE *log = getenv("REFGPU_CALLS") ? fopen(getenv("REFGPU_CALLS"), "a") : NULL;
+	if (log)
+		fprintf(log, "%s %ld\n", what, number), fclose(log);
+}
+
+static size_t *length_of(uint64_t address) { return &lengths[(address - BASE) >> 40]; }
+
+static uint64_t allocate(const char *kind, int device, size_t length)
+{
+	int index = __atomic_fetch_add(&allocations, 1, __ATOMIC_RELAXED) % MOST_ALLOCATIONS;
+	RULE(device >= 0 && device < DEVICES && length);
+	record(kind, device);
+	lengths[index] = length;
+	return BASE + ((uint64_t)index << 40);
+}
+
+static int release(uint64_t address)
+{
+	RULE(*length_of(address));
+	record("release", *length_of(address) = 0);
+	return 0;
+}
+
+static int copy(uint64_t address, const uint32_t *from, size_t length)
+{
+	RULE(length <= *length_of(address));
+	record("copy", *from);
+	return 0;
+}
+
+static int export(uint64_t address, size_t length, long flags)
+{
+	int descriptor = memfd_create("refgpu", MFD_CLOEXEC);
+	RULE(length <= *length_of(address) && length % 4096 == 0 && !ftruncate(descriptor, length));
+	record("export", flags);
+	return descriptor;
+}
+
+/* CUDA. A context is its device's number plus one. */
+
+int cuInit(unsigned flags) { MAY_FAIL(100); is_started = 1; return 0; }
+int cuGetErrorName(int error, const char **name) { *name = error == 100 ? "CUDA_ERROR_NO_DEVICE" : "CUDA_ERROR_OUT_OF_MEMORY"; return 0; }
+int cuDeviceGetCount(int *count) { RULE(is_started); MAY_FAIL(FAILURE); *count = DEVICES; return 0; }
+int cuDeviceGet(int *device, int index) { RULE(is_started && index < DEVICES); MAY_FAIL(FAILURE); *device = index; return 0; }
+int cuDeviceGetByPCIBusId(int *device, const char *address) { *device = 1; return strcmp(address, "0000:3b:00.0") ? 100 : 0; }
+int cuDeviceGetName(char *name, int length, int device) { snprintf(name, length, "Stand-in\033 %d", device); return 0; }
+int cuDevicePrimaryCtxRetain(void **context, int device) { MAY_FAIL(FAILURE); *context = (void *)(device + 1l); return 0; }
+int cuCtxSetCurrent(void *context) { MAY_FAIL(FAILURE); current = (long)context - 1; return 0; }
+int cuCtxSynchronize(void) { RULE(current >= 0); MAY_FAIL(FAILURE); return 0; }
+int cuMemAlloc_v2(uint64_t *address, size_t length) { MAY_FAIL(FAILURE); *address = allocate("cuda", current, length); return 0; }
+int cuMemAllocManaged(uint64_t *address, size_t length, unsigned flags) { RULE(flags == 1); MAY_FAIL(FAILURE); *address = allocate("managed", current, length); return 0; }
+int cuMemFree_v2(uint64_t address) { RULE(current >= 0); return release(address); }
+int cuMemcpyHtoD_v2(uint64_t to, const void *from, size_t length) { RULE(current >= 0); MAY_FAIL(FAILURE); return copy(to, from, length); }
+
+int cuDeviceGetAttribute(int *value, int attribute, int device)
+{
+	*value = !getenv("REFGPU_LACKS") || atoi(getenv("REFGPU_LACKS")) != attribute;
+	return 0;
+}
+
+int cuMemGetHandleForAddressRange(int *handle, uint64_t address, size_t length, int kind, unsigned long long flags)
+{
+	RULE(current >= 0 && kind == 1 && flags <= 1);
+	MAY_FAIL(FAILURE);
+	*handle = export(address, length, flags);
+	return 0;
+}
+
+/* HIP and HSA. */
+
+const char *hipGetErrorName(int error) { return "hipErrorOutOfMemory"; }
+int hipGetDeviceCount(int *count) { MAY_FAIL(FAILURE); *count = DEVICES; return 0; }
+int hipSetDevice(int device) { MAY_FAIL(FAILURE); current = device; return 0; }
+int hipDeviceGetName(char *name, int length, int device) { return cuDeviceGetName(name, length, device); }
+int hipDeviceSynchronize(void) { MAY_FAIL(FAILURE); return 0; }
+int hipMalloc(uint64_t *address, size_t length) { MAY_FAIL(FAILURE); *address = allocate("rocm", current, length); return 0; }
+int hipFree(uint64_t address) { return release(address); }
+int hipMemcpyHtoD(uint64_t to, const void *from, size_t length) { MAY_FAIL(FAILURE); return copy(to, from, length); }
+
+int hsa_amd_portable_export_dmabuf(uint64_t address, size_t length, int *descriptor, uint64_t *offset)
+{
+	MAY_FAIL(FAILURE);
+	/* A small allocation lies inside a larger one. */
+	*descriptor = export(address, length, 0), *offset = 1 << 16;
+	return ftruncate(*descriptor, *offset + length);
+}
+
+/* Neuron. A tensor is its own address. */
+
+int nrt_init(int framework, const char *version, const char *layer_version) { RULE(!is_started); MAY_FAIL(FAILURE); is_started = 1; return 0; }
+uint64_t nrt_tensor_get_va(uint64_t tensor) { MAY_FAIL(0); return tensor; }
+int nrt_tensor_write(uint64_t tensor, const void *from, size_t offset, size_t length) { MAY_FAIL(FAILURE); return copy(tensor, from, offset + length); }
+void nrt_tensor_free(uint64_t *tensor) { release(*tensor); }
+int nrt_get_dmabuf_fd(uint64_t address, uint64_t length, int *descriptor) { MAY_FAIL(FAILURE); *descriptor = export(address, length, 0); return 0; }
+
+int nrt_tensor_allocate(int placement, int core, size_t length, const char *name, uint64_t *tensor)
+{
+	RULE(is_started && placement == 0);
+	MAY_FAIL(FAILURE);
+	return core < DEVICES ? (*tensor = allocate("neuron", core, length), 0) : FAILURE;
+}
+
+/* Habana. A descriptor is its module's number plus 1000, and a handle is its own address. */
+
+uint64_t hlthunk_device_memory_alloc(int device, uint64_t length, uint64_t page, bool contiguous, bool shared) { MAY_FAIL(0); return allocate("habana", device - 1000, length); }
+uint64_t hlthunk_device_memory_map(int device, uint64_t handle, uint64_t hint) { MAY_FAIL(0); return handle; }
+int hlthunk_device_mapped_memory_export_dmabuf_fd(int device, uint64_t address, uint64_t length, uint64_t offset, uint32_t flags) { MAY_FAIL(-1); return export(address, length, 0); }
+int hlthunk_memory_unmap(int device, uint64_t address) { RULE(*length_of(address)); return 0; }
+int hlthunk_device_memory_free(int device, uint64_t handle) { return release(handle); }
+
+int hlthunk_open_by_module_id(uint32_t module)
+{
+	MAY_FAIL(-1);
+	return module >= DEVICES ? (errno = ENODEV, -1) : is_module_open[module]++ ? (errno = EBUSY, -1) : 1000 + (int)module;
+}
