@@ -255,6 +255,7 @@ fn links_are_made_once_and_never_over_another_program() {
     let (own, stock) = (folder.path().join("own/bin"), folder.path().join("ib_send_lat"));
     assert_eq!([0, 1].map(|_| run(&format!("links {}", own.display())).code), [0, 0]);
     assert_eq!(Command::new(own.join("ib_atomic_lat")).arg("-V").output().unwrap().stdout, b"Version: 6.20\n");
+    assert_eq!(fs::read_dir(&own).unwrap().count(), 14);
     fs::write(&stock, "stock").unwrap();
     run(&format!("links {}", folder.path().display())).fails_with(1, &["ib_send_lat exists"]);
     assert_eq!((fs::read_dir(&folder).unwrap().count(), fs::read(stock).unwrap()), (2, b"stock".to_vec()));

@@ -71,3 +71,13 @@ fn a_port_that_is_down_is_named() {
     let _fault = Fault::link_down();
     run("run write-bw -d rxe_a -n 5").fails_with(1, &["rxe_a/1 is down", "interface up"]);
 }
+
+#[test]
+#[ignore = "on_real_verbs runs it"]
+fn soft_roce_says_which_feature_it_lacks() {
+    lab_only!();
+    for (option, feature) in [("-c XRC", "XRC"), ("-c DC", "DC"), ("-c SRD", "SRD"), ("--odp", "--odp")] {
+        run(&format!("run send-bw -d rxe_a -n 5 {option}")).fails_with(1, &["rxe_a", "lacks", feature]);
+        run(&format!("ib_send_bw -d rxe_a {option}")).fails_with(1, &["lacks", feature]);
+    }
+}

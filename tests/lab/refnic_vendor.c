@@ -9,7 +9,7 @@
  *   REFNIC_KIND      mlx5 (the default) or efa
  *   REFNIC_ETHERNET  the port is an Ethernet one
  *   REFNIC_ARRIVALS  each posted receive completes at once, with this length
- *   REFNIC_LACKS     words for what the adapter lacks: peer-memory dmabuf crypto srd-write
+ *   REFNIC_LACKS     words for what the adapter lacks: peer-memory dmabuf crypto srd-write static-rate
  *   REFNIC_LAX       lets pass two slips of perftest: a stream past the last, and bits outside a rule's mask
  *   REFNIC_CALLS     a file that gets a line for each call, and for each QP's first requests
  */
@@ -37,7 +37,7 @@
 
 enum kind { RC, UC, UD, XRC_SEND, XRC_RECV, DCI, DCT, SRD, RAW, RSS };
 static const char *const kinds[] = { "RC", "UC", "UD", "XRC_SEND", "XRC_RECV", "DCI", "DCT", "SRD", "RAW", "RSS" };
-enum { NULL_KEY = 0x700, FIRST_MKEY = 0x1000, LOGGED_REQUESTS = 2, EFA_MTU = 8928, OUT_OF_ORDER = 1 << 7 };
+enum { NULL_KEY = 0x700, FIRST_MKEY = 0x1000, LOGGED_REQUESTS = 8, EFA_MTU = 8928, OUT_OF_ORDER = 1 << 7 };
 /* refgpu.c hands out addresses from here, which no process can read. */
 #define IS_DEVICE_MEMORY(address) ((uint64_t)(address) >> 56 == 0x0d)
 
@@ -47,10 +47,11 @@ struct rich_qp {
 	struct qp *counts;
 	enum kind kind;
 	uint64_t operations, vendor_operations;
-	uint32_t number, vendor_flags, streams;
+	uint32_t number, vendor_flags, streams, keys_configured;
 	int in_batch, setters_due, has_data, has_address;
 	struct ibv_send_wr wr;
 	struct ibv_sge piece;
+	struct ibv_ah_attr route;
 	char address[80];
 };
 
@@ -109,13 +110,14 @@ static int finish_request(struct rich_qp *qp, const char *style)
 		uint32_t rest = qp->piece.length % mkey->unit;
 		RULE(!rest || (qp->piece.length % 16 == 0 && rest <= mkey->unit - 16));
 	}
-	if (qp->counts->posted < LOGGED_REQUESTS || (qp->kind == RAW && qp->counts->posted < 8)) {
+	uint64_t number = qp->counts->posted - qp->keys_configured;
+	if (number < LOGGED_REQUESTS) {
 		const char *source = is_inline ? "inline" : is_mkey ? "mkey" : qp->piece.lkey == NULL_KEY ? "null" :
 			IS_DEVICE_MEMORY(qp->piece.addr) ? "device" : "host";
-		record("request/%s/%lu style=%s opcode=%d length=%u source=%s%s", kinds[qp->kind], qp->counts->posted, style,
+		record("request/%s/%lu style=%s opcode=%d length=%u source=%s%s", kinds[qp->kind], number, style,
 		       wr->opcode, qp->piece.length, source, qp->address);
 		if (qp->kind == RAW && !IS_DEVICE_MEMORY(qp->piece.addr))
-			record("frame/%lu head=%s", qp->counts->posted, HEX((void *)qp->piece.addr, 60));
+			record("frame/%lu head=%s", number, HEX((void *)qp->piece.addr, 60));
 	}
 	wr->next = NULL, wr->sg_list = &qp->piece, wr->num_sge = 1;
 	return post_send(&qp->counts->base, wr, &bad);
@@ -218,8 +220,7 @@ static void wr_mkey_configure(struct mlx5dv_qp_ex *dv, struct mlx5dv_mkey *mkey,
 	RULE(qp->ex.wr_flags & IBV_SEND_INLINE && !attr->comp_mask);
 	end_request(qp);
 	RULE(!post_send(&qp->counts->base, &wr, &bad));
-	/* The log numbers only the requests that carry data. */
-	qp->counts->posted--;
+	qp->keys_configured++;
 	configured = (struct rich_mkey *)mkey, qp->setters_due = setters;
 }
 
@@ -499,6 +500,8 @@ int ibv_modify_qp(struct ibv_qp *base, struct ibv_qp_attr *a, int mask)
 	NOTE(IBV_QP_RATE_LIMIT, " kbps=%u", a->rate_limit);
 	record("modify_qp/%s/%s%s", kinds[qp->kind], states[a->qp_state], line);
 	base->state = a->qp_state;
+	if (mask & IBV_QP_AV && !lacks("static-rate"))
+		qp->route = a->ah_attr;
 	if (a->qp_state == IBV_QPS_RTR)
 		base->qp_num = qp->number;
 	return 0;
@@ -513,7 +516,7 @@ static int modify_qp_rate_limit(struct ibv_qp *qp, struct ibv_qp_rate_limit_attr
 
 int ibv_query_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask, struct ibv_qp_init_attr *init)
 {
-	attr->qp_state = qp->state;
+	attr->qp_state = qp->state, attr->ah_attr = ((struct rich_qp *)qp)->route;
 	attr->cap = init->cap = ((struct rich_qp *)qp)->counts->cap;
 	return 0;
 }
@@ -656,11 +659,12 @@ int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *at
 
 bool mlx5dv_is_supported(struct ibv_device *device) { return !is_efa(); }
 
-/* Says yes to every capability. */
+/* Says yes to every capability, and allows 2^4 reads on DC. */
 int mlx5dv_devx_general_cmd(struct ibv_context *context, const void *in, size_t in_size, void *out, size_t size)
 {
 	memset(out, 0xff, size);
 	memset(out, 0, 16);
+	memcpy((char *)out + 16 + 0x24, "\0\4\0\4", 4);
 	return 0;
 }
 

@@ -68,3 +68,24 @@ impl Offer<'_> {
         }
     }
 }
+
+#[test]
+fn only_what_the_device_and_the_host_can_do_is_offered() {
+    let offered = |abilities: Option<&[Ability]>, vendors: &[Vendor], names: &[&str]| -> Vec<String> {
+        let offer = Offer { settings: &Settings::of("write-bw"), abilities, vendors };
+        let fields =
+            crate::app::settings::fields().filter(|field| names.contains(&field.name()) && offer.shows(*field));
+        let words = |field: Field| match field.name() {
+            "connection" => field.choices().into_iter().filter(|value| offer.allows(field, value)).collect(),
+            name => vec![name.to_owned()],
+        };
+        fields.flat_map(words).collect()
+    };
+    let (mlx5, connection) = ([Ability::Mlx5, Ability::Xrc, Ability::OnDemandPaging], ["connection"]);
+    assert_eq!(offered(Some(&[]), &[], &connection), ["RC", "UC", "UD"]);
+    assert_eq!(offered(Some(&[Ability::Srd]), &[], &connection), ["UD", "SRD"]);
+    assert_eq!(offered(Some(&mlx5), &[], &connection), ["RC", "UC", "UD", "XRC", "DC"]);
+    assert_eq!(offered(Some(&mlx5), &[], &["odp", "use-null-mr", "use-cuda", "vlan-en"]), ["odp"]);
+    assert_eq!(offered(Some(&[]), &[Vendor::Cuda], &["odp", "use-cuda", "use-rocm"]), ["use-cuda"]);
+    assert!(offered(None, &[Vendor::Cuda], &["odp", "use-cuda"]).is_empty());
+}

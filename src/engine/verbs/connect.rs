@@ -91,6 +91,11 @@ impl Link {
                 let remote =
                     Remote { route, qpn: theirs.qpn, psn: theirs.psn, mtu: job.mtu, its_reads, our_reads: reads };
                 qp.connect(&remote, ours.psn, &plan.path).map_err(|error| self.failed(error, peer))?;
+                let is_limited = matches!(qp.kind, Kind::Rc | Kind::Uc | Kind::XrcSender) && plan.posts(job.side);
+                if plan.static_rate().is_some_and(|rate| is_limited && qp.static_rate().ok() != Some(rate)) {
+                    let message = format!("{} did not take this hardware rate limit", self.port.survey.place());
+                    return Err(Failure::setup(message, "Try another rate, or --rate-limit-type=SW."));
+                }
             }
         }
         let reads = if plan.test.fetches() { reads } else { 0 };
@@ -155,8 +160,9 @@ impl Link {
             self.ties.push(Box::new(Membership::join(&self.port, peer.gid, self.pkey, &plan.path)?));
         }
         self.buffers.complete(job, &self.memory, &self.qps, &mut self.send_queues)?;
-        let is_addressed =
-            matches!(plan.connection, Connection::Ud | Connection::Srd | Connection::Dc) && plan.posts(job.side);
+        // EFA serves a read or a write only from a peer that it has an address for, so a passive side needs one too.
+        let is_addressed = plan.connection == Connection::Srd
+            || matches!(plan.connection, Connection::Ud | Connection::Dc) && plan.posts(job.side);
         let address = is_addressed
             .then(|| self.domain.address(resolved.first().map_or_else(|| self.route(job, peer), |found| found.route)));
         let address = address.transpose().map_err(|error| self.failed(error, peer))?;

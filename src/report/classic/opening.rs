@@ -55,7 +55,7 @@ fn parameters(segment: &Segment, style: &Style) -> Vec<Parameter> {
     let gid_index = |nth: usize| here.endpoints.get(nth).and_then(|port| port.gid_index).map(Value::from);
     let reads = wiring.here.first().map_or(0, |keys| keys.reads.into());
     let method = if style.over_rdma_cm { "rdma_cm" } else { "Ethernet" };
-    let buffer = here.buffer();
+    let (buffer, streams, cipher) = (here.buffer(), plan.offloads.streams, plan.offloads.cipher);
     let device_of = |vendor: &str| buffer.as_ref()?.place.strip_prefix(vendor)?.split_whitespace().nth(1);
     let events = plan.events.then(|| format!("Using {}_comp{}", port.device, style.completion_vector).into());
     vec![
@@ -70,6 +70,10 @@ fn parameters(segment: &Segment, style: &Style) -> Vec<Parameter> {
         ("PCIe_relax_order", " PCIe relax order: ", "\n", switch(is_verbs && plan.relaxes_ordering())),
         ("ibv_wr_API", " ibv_wr* API     : ", "\n", switch(features.extended_posts)),
         ("TX_depth", " TX depth        : ", "\n", number(!style.is_server || both_ways, plan.tx_depth)),
+        ("DCS_num_streams", " DCS num streams : ", "\n", streams.map(|streams| streams.made.into())),
+        ("DCS_active_num_streams", " DCS active num streams : ", "\n", streams.map(|streams| streams.used.into())),
+        ("Data_enc_keys", " Number of data encryption keys  : ", "\n", cipher.map(|cipher| cipher.keys.into())),
+        ("Block_size", " Block Size      : ", "\n", cipher.map(|cipher| cipher.block.into())),
         ("Post_List", " Post List       : ", "\n", number(plan.post_list > 1, plan.post_list)),
         ("Recv_Post_List", " Recv Post List  : ", "\n", number(plan.recv_post_list > 1, plan.recv_post_list)),
         (

@@ -93,5 +93,5 @@ plain!(
     ibv_ah_attr ibv_cq_init_attr_ex ibv_device_attr ibv_gid_entry ibv_parent_domain_init_attr ibv_port_attr ibv_qp_attr
     ibv_qp_init_attr_ex ibv_recv_wr ibv_send_wr ibv_srq_init_attr ibv_wc rdma_conn_param ibv_device_attr_ex
     ibv_srq_init_attr_ex ibv_wq_init_attr ibv_wq_attr ibv_flow_attr ibv_flow_spec_eth ibv_flow_spec_ipv4_ext
-    ibv_flow_spec_ipv6 ibv_flow_spec_tcp_udp
+    ibv_flow_spec_ipv6 ibv_flow_spec_tcp_udp ibv_qp_init_attr
 );

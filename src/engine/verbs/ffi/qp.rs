@@ -149,6 +149,14 @@ impl Qp {
         if self.kind.sends() { self.modify(attributes(ibv_qp_state::IBV_QPS_RTS), sending) } else { Ok(()) }
     }
 
+    /// A driver may put another rate in the place of one that the adapter lacks, and report no error.
+    pub fn static_rate(&self) -> io::Result<u8> {
+        let (mut attributes, mut first): (ibv_qp_attr, ibv_qp_init_attr) = (Plain::zeroed(), Plain::zeroed());
+        // SAFETY: the QP is live, and both structures outlive the call.
+        status(unsafe { ibv_query_qp(self.qp.raw(), &mut attributes, Mask::IBV_QP_AV.0 as i32, &mut first) })?;
+        Ok(attributes.ah_attr.static_rate)
+    }
+
     /// Zero leaves the burst, or the typical packet, to the adapter.
     pub fn pace(&self, kilobits: u32, burst_bytes: u32, typical_packet: u16) -> io::Result<()> {
         let mut wanted = ibv_qp_rate_limit_attr {

@@ -1,0 +1,155 @@
+//! Device memory, on stand-ins for the vendors' libraries and for the adapter. The sysfs trees made here are synthetic.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod support;
+
+use std::{fs, os::unix::fs::symlink, path::Path, process::Command};
+
+use support::{REFGPU, Ran, VENDOR_NIC, alone, command, pair, rows, run_on, skip};
+
+fn with_gpus(line: &str) -> Command {
+    let mut command = command(line);
+    command.env("LD_PRELOAD", &*VENDOR_NIC).env("LD_LIBRARY_PATH", &*REFGPU);
+    command
+}
+
+fn run(line: &str) -> Ran {
+    with_gpus(line).output().unwrap().into()
+}
+
+#[test]
+fn each_vendors_memory_is_allocated_registered_sent_from_and_released() {
+    let cases = [
+        ("--use-cuda 1", "cuda 1", "source=device", "peer memory"),
+        ("--use-cuda-bus-id 0000:3b:00.0 --use-cuda-dmabuf", "cuda 1\nexport 0", "source=dmabuf", "dma-buf"),
+        ("--use-cuda 0 --use-cuda-dmabuf --use-cuda-pcie-mapping", "export 1", "source=dmabuf", "dma-buf"),
+        ("--use-cuda 0 --use-cuda-dmabuf --use-data-direct", "export 1", "data_direct flags=1", "data direct"),
+        ("--use-cuda 0 --cuda-mem-type 1 --odp", "managed 0", "source=device on_demand=1", "managed"),
+        ("--use-rocm 1", "rocm 1", "source=device", "ROCm device 1"),
+        ("--use-rocm 0 --use-rocm-dmabuf", "export", "source=dmabuf", "dma-buf"),
+        ("--use-neuron 1", "neuron 1", "source=device", "Neuron device 1"),
+        ("--use-neuron 0 --use-neuron-dmabuf", "export", "source=dmabuf", "dma-buf"),
+        ("--use-hl 1", "habana 1\nexport", "source=dmabuf", "Habana device 1"),
+    ];
+    for (options, allocation, registration, place) in cases {
+        let folder = tempfile::tempdir().unwrap();
+        let logs = ["gpu", "nic"].map(|name| folder.path().join(name));
+        let settings = format!("REFGPU_CALLS={} REFNIC_CALLS={}", logs[0].display(), logs[1].display());
+        let ran = run(&format!("{settings} run write-bw -n 9 {options} --json"));
+        assert_eq!(ran.result()["messages"], 9);
+        let buffer = ran.result()["buffer"].as_str().unwrap().to_owned();
+        assert!(buffer.contains(place) && !buffer.contains('\u{1b}'), "{buffer}");
+        let [gpu, nic] = logs.map(|log| fs::read_to_string(log).unwrap());
+        assert!(gpu.contains(allocation) && gpu.ends_with("release 0\n"), "{options}: {gpu}");
+        assert!(nic.contains(registration) && nic.contains("length=65536 source=device"), "{options}: {nic}");
+    }
+    assert!(run("run write-bw -n 9 --use-cuda 0 --cuda-mem-type 4 --odp").out.contains("heap memory"));
+}
+
+#[test]
+fn every_failing_call_is_named_and_host_memory_never_stands_in() {
+    let cases = [
+        (
+            "--use-cuda 0 --use-cuda-dmabuf",
+            "cuInit cuDeviceGetCount cuDeviceGet cuDevicePrimaryCtxRetain cuCtxSetCurrent cuMemAlloc_v2 \
+             cuMemGetHandleForAddressRange cuMemcpyHtoD_v2 cuCtxSynchronize",
+        ),
+        ("--use-cuda 0 --cuda-mem-type 1 --odp", "cuMemAllocManaged"),
+        (
+            "--use-rocm 0 --use-rocm-dmabuf",
+            "hipGetDeviceCount hipSetDevice hipMalloc hsa_amd_portable_export_dmabuf hipMemcpyHtoD hipDeviceSynchronize",
+        ),
+        (
+            "--use-neuron 0 --use-neuron-dmabuf",
+            "nrt_init nrt_tensor_allocate nrt_tensor_get_va nrt_get_dmabuf_fd nrt_tensor_write",
+        ),
+        (
+            "--use-hl 0",
+            "hlthunk_open_by_module_id hlthunk_device_memory_alloc hlthunk_device_memory_map \
+             hlthunk_device_mapped_memory_export_dmabuf_fd",
+        ),
+    ];
+    for (options, calls) in cases {
+        for call in calls.split(' ') {
+            let ran = run(&format!("REFGPU_FAILS={call} run write-bw -n 9 {options} --json"));
+            ran.fails_with(1, &[call.trim_end_matches("_v2"), "hint: "]);
+            assert!(ran.lines("result").is_empty());
+        }
+    }
+}
+
+#[test]
+fn a_missing_device_or_path_is_explained() {
+    let cases = [
+        ("", "--use-cuda 2", "sees 2 of them"),
+        ("", "--use-rocm 2", "sees 2 of them"),
+        ("", "--use-cuda-bus-id 0000:01:00.0", "0000:01:00.0"),
+        ("REFGPU_LACKS=116", "--use-cuda 0", "no GPUDirect RDMA"),
+        ("REFGPU_LACKS=124", "--use-cuda 0 --use-cuda-dmabuf", "no dma-buf"),
+        ("REFNIC_LACKS=peer-memory", "--use-cuda 0", "peer"),
+        ("REFNIC_LACKS=dmabuf", "--use-rocm 0 --use-rocm-dmabuf", "dma-buf"),
+    ];
+    for (setting, options, cause) in cases {
+        run(&format!("{setting} run write-bw -n 9 {options}")).fails_with(1, &[cause]);
+    }
+    run("run write-lat --use-cuda 0").fails_with(2, &["write-lat"]);
+    run("run write-bw --use-cuda 0 --verify").fails_with(2, &["--verify"]);
+    run("run write-bw --use-cuda 0 -d tcp").fails_with(2, &["-d"]);
+    run("run write-bw --use-cuda 0 --use-rocm 0").fails_with(2, &["--use-cuda", "--use-rocm"]);
+}
+
+#[test]
+fn with_no_gpu_the_missing_library_is_named() {
+    if Ran::from(Command::new("/sbin/ldconfig").arg("-p").output().unwrap()).out.contains("libcuda.so.1") {
+        return skip("this host has CUDA");
+    }
+    for line in ["ib_write_bw --use_cuda=0", "run write-bw --use_cuda=0"] {
+        run_on(&VENDOR_NIC, line).fails_with(1, &["libcuda.so.1", "Install NVIDIA's driver"]);
+    }
+}
+
+#[test]
+fn rocms_cluster_suite_finds_its_words_and_no_others() {
+    let _turn = alone();
+    let line = "REFNIC_GBPS=100 ib_write_bw -d refnic0 --use_rocm=0 -x 0 --report_gbits -b -F -D 2 -s 65536 -q 2";
+    let (server, client) = pair(with_gpus(line), with_gpus(line));
+    for ran in [server, client] {
+        let (all, figure) = ((ran.out.clone() + &ran.err).to_lowercase(), rows(&ran.out).pop().unwrap()[3]);
+        assert!(ran.code == 0 && !all.contains("error") && !all.contains("fail"), "{all}");
+        assert!(ran.out.contains("bytes of GPU buffer") && (40.0..202.0).contains(&figure), "{all}");
+    }
+}
+
+#[test]
+fn doctor_checks_the_driver_the_path_and_the_distance() {
+    let root = tempfile::tempdir().unwrap();
+    let write = |file: &str, text: &str| {
+        fs::create_dir_all(root.path().join(file).parent().unwrap()).unwrap();
+        fs::write(root.path().join(file), text).unwrap();
+    };
+    let link = |from: &str, to: &str| symlink(root.path().join(to), root.path().join(from)).unwrap();
+    let switch = "devices/pci0000:00/0000:00:01.0/0000:01:00.0";
+    write("class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE");
+    write(&format!("{switch}/0000:02:00.0/numa_node"), "0");
+    link("class/infiniband/mlx5_0/device", &format!("{switch}/0000:02:00.0"));
+    fs::create_dir_all(root.path().join("bus/pci/devices")).unwrap();
+    let gpus = [(format!("{switch}/0000:03:00.0"), "0"), ("devices/pci0000:80/0000:80:01.0/0000:81:00.0".into(), "1")];
+    for (folder, node) in &gpus {
+        let files = [("vendor", "0x10de"), ("class", "0x030200"), ("numa_node", node), ("uevent", "DRIVER=nouveau")];
+        files.iter().for_each(|(name, text)| write(&format!("{folder}/{name}"), text));
+        link(&format!("bus/pci/devices/{}", Path::new(folder).file_name().unwrap().display()), folder);
+    }
+    let findings = || {
+        let all = run(&format!("doctor --json --sysfs-root {}", root.path().display())).lines("finding");
+        let words = all.iter().map(|found| format!("{} {}", found["id"], found["severity"]).replace('"', ""));
+        let mut words: Vec<String> = words.filter(|words| words.starts_with("gpu-")).collect();
+        words.sort();
+        words
+    };
+    assert_eq!(findings(), ["gpu-distance info", "gpu-distance warn", "gpu-no-driver warn"]);
+    gpus.iter().for_each(|(folder, _)| write(&format!("{folder}/uevent"), "DRIVER=nvidia"));
+    write("module/nvidia/taint", "POE");
+    assert_eq!(findings()[2], "gpu-no-path warn");
+    write("module/nvidia_peermem/taint", "OE");
+    assert_eq!(findings()[2], "gpu-path info");
+}

@@ -1,0 +1,266 @@
+//! An adapter's special features, on the stand-in that logs calls and enforces their manuals' rules. Debian's perftest
+//! runs on it too, and the two logs are compared.
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
+
+mod support;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    process::Command,
+};
+
+use support::{BINARY, Ran, VENDOR_NIC, alone, command, free_port, rows, run_on, spawn_listening};
+
+/// Each call's name, and its attributes.
+type Calls = BTreeMap<String, BTreeMap<String, String>>;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Program {
+    Stock,
+    Ours,
+}
+
+/// Differences of every test, as `call attribute`; `*` is the whole call. docs/adapters.md gives the reasons.
+const ALWAYS: &[&str] =
+    &["create_qp send_depth", "create_qp operations", "INIT access", "RAW/RTS *", "request/RAW style"];
+const PASSIVE: &str = "RTS *";
+const ONE_STREAM: &str = "request/DCI stream";
+const XRC: &str = "create_srq *, XRC_SEND/RTR its_reads, XRC_SEND/RTR rnr_timer, XRC_RECV/RTS *";
+
+const CLIENT: &str = "--client -B 02:00:00:00:00:01 -E 02:00:00:00:00:02 -s 100 -n 200";
+const SERVER: &str = "--server -B 02:00:00:00:00:02 -E 02:00:00:00:00:01 -s 100 -n 200";
+const UDP: &str = "-j 192.0.2.1 -J 192.0.2.2 -k 1000 -K 2000";
+const ETHERNET: &str = "REFNIC_ETHERNET=1 REFNIC_ARRIVALS=96";
+
+fn read_calls(log: &Path) -> Calls {
+    let mut calls = Calls::new();
+    for line in fs::read_to_string(log).unwrap().lines() {
+        let mut words = line.split(' ');
+        let attributes = calls.entry(words.next().unwrap().to_owned()).or_default();
+        attributes.extend(words.map(|word| word.split_once('=').unwrap()).map(|(k, v)| (k.to_owned(), v.to_owned())));
+    }
+    calls
+}
+
+/// `line` is settings, a perftest name and its options.
+fn end(program: Program, line: &str, log: &Path) -> Command {
+    let (settings, rest) = line.split_at(line.find("ib_").or(line.find("raw_")).unwrap());
+    let mut command = Command::new("timeout");
+    command.arg("30").args((program == Program::Ours).then_some(BINARY)).args(rest.split_whitespace()).arg("-F");
+    command.envs(settings.split_whitespace().map(|setting| setting.split_once('=').unwrap()));
+    command.envs((program == Program::Stock).then_some(("REFNIC_LAX", "1")));
+    command.env("LD_PRELOAD", &*VENDOR_NIC).env("REFNIC_CALLS", log);
+    command
+}
+
+/// The server's calls and the client's; a raw test has one end.
+#[track_caller]
+fn calls_of([server, client]: [Program; 2], line: &str) -> Vec<Calls> {
+    let (folder, port) = (tempfile::tempdir().unwrap(), free_port());
+    let logs = ["server", "client"].map(|name| folder.path().join(name));
+    let ends: Vec<Ran> = if line.contains("raw_ethernet") {
+        vec![end(server, line, &logs[0]).output().unwrap().into()]
+    } else {
+        let listener = spawn_listening(&mut end(server, &format!("{line} -p {port}"), &logs[0]), port);
+        let client = end(client, &format!("{line} -p {port} 127.0.0.1"), &logs[1]).output().unwrap();
+        vec![listener.wait_with_output().unwrap().into(), client.into()]
+    };
+    for (ran, program) in ends.iter().zip([server, client]) {
+        // perftest crashes as it leaves a multicast group, after its figures.
+        let has_ended_well = ran.code == 0 || (program == Program::Stock && line.contains("--raw_mcast"));
+        assert!(has_ended_well, "{line}: {}{}", ran.out, ran.err);
+    }
+    logs[..ends.len()].iter().map(|log| read_calls(log)).collect()
+}
+
+/// Asserts that both programs make the same calls, but for `explained`. Returns the stock calls and ours.
+#[track_caller]
+fn compare(line: &str, explained: &str) -> [Vec<Calls>; 2] {
+    let _turn = alone();
+    let both = [Program::Stock, Program::Ours].map(|program| calls_of([program; 2], line));
+    let is_explained = |call: &str, attribute: &str| {
+        let mut known = ALWAYS.iter().copied().chain(explained.split(", ")).filter_map(|text| text.split_once(' '));
+        known.any(|(part, which)| call.contains(part) && which == attribute)
+    };
+    for (stock, ours) in both[0].iter().zip(&both[1]) {
+        assert!(ours.len() >= 4, "{line}: {ours:?}");
+        for call in stock.keys().chain(ours.keys()).filter(|call| !call.starts_with("frame/")) {
+            let (theirs, own) = (stock.get(call), ours.get(call));
+            let differing: BTreeSet<&str> = theirs.zip(own).map_or(["*"].into(), |(theirs, own)| {
+                theirs
+                    .keys()
+                    .chain(own.keys())
+                    .filter(|key| theirs.get(*key) != own.get(*key))
+                    .map(|key| &**key)
+                    .collect()
+            });
+            assert!(differing.iter().all(|key| is_explained(call, key)), "{line}: {call}\n{theirs:?}\n{own:?}");
+        }
+    }
+    both
+}
+
+/// The calls of one process that runs both ends, for what perftest cannot serve.
+#[track_caller]
+fn calls_of_run(line: &str) -> Calls {
+    let (_turn, log) = (alone(), tempfile::NamedTempFile::new().unwrap());
+    let ran = run_on(&VENDOR_NIC, &format!("REFNIC_CALLS={} {line} --json", log.path().display()));
+    assert_eq!(ran.result()["complete"], true);
+    read_calls(log.path())
+}
+
+#[test]
+fn xrc_dc_and_srd_make_perftests_calls_and_work_with_it_in_both_roles() {
+    let cases = [
+        ("ib_write_bw -c XRC", XRC),
+        ("ib_atomic_bw -c XRC -b", XRC),
+        ("REFNIC_ARRIVALS=64 ib_send_bw -c XRC -s 64", XRC),
+        ("ib_read_bw -c DC", ONE_STREAM),
+        ("ib_read_lat -c DC", "create_ah *, request/DCI stream"),
+        ("REFNIC_ARRIVALS=64 ib_send_bw -c DC -s 64", ONE_STREAM),
+        ("ib_write_bw -c DC --log_dci_streams=2 --log_active_dci_streams=1", ""),
+        ("REFNIC_KIND=efa REFNIC_ARRIVALS=1024 ib_send_bw -c SRD -s 1024 -x 0", PASSIVE),
+        ("REFNIC_KIND=efa ib_read_bw -c SRD -x 0", PASSIVE),
+    ];
+    for (line, explained) in cases {
+        let line = format!("{line} -n 200");
+        let [_, ours] = compare(&line, explained);
+        let _turn = alone();
+        assert_eq!(calls_of([Program::Ours, Program::Stock], &line)[0], ours[0], "{line}");
+        assert_eq!(calls_of([Program::Stock, Program::Ours], &line)[1], ours[1], "{line}");
+    }
+}
+
+#[test]
+fn paging_and_the_hardware_limit_make_perftests_calls() {
+    assert_eq!(compare("ib_write_bw -n 200 --odp", PASSIVE)[1][0]["reg_mr"]["on_demand"], "1");
+    let [_, ours] = compare("ib_write_bw -n 200 --rate_limit=10 --rate_limit_type=HW", PASSIVE);
+    assert_eq!(ours[1]["modify_qp/RC/RTR"]["static_rate"], "3");
+    run_on(&VENDOR_NIC, "REFNIC_LACKS=static-rate run write-bw --rate-limit 10 --rate-limit-type HW")
+        .fails_with(1, &["did not take this hardware rate limit"]);
+}
+
+/// The options that give these wrapped keys: a credential of 0x1f, and data keys of 0x5a.
+fn key_options(folder: &Path) -> String {
+    let [program, credential] = ["program", "credential"].map(|name| folder.join(name));
+    // Two stock ends on one host choose the same file for their keys, so they take turns.
+    let script = "#!/bin/sh\ncase $REFNIC_CALLS in *server) sleep 1; esac; yes 0x5a | head -40 | tee \"$2\"\n";
+    fs::write(&program, script).unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o700)).unwrap();
+    fs::write(&credential, "0x1f\n".repeat(48)).unwrap();
+    let [program, credential] = [program.display(), credential.display()];
+    format!("--aes_xts --kek_path={credential} --credentials_path={credential} --data_enc_key_app_path={program}")
+}
+
+#[test]
+fn aes_xts_gives_the_adapter_perftests_keys_and_settings() {
+    let folder = tempfile::tempdir().unwrap();
+    let line = format!("ib_write_bw -n 200 --encrypt_on_tx --aes_block_size=4096 {}", key_options(folder.path()));
+    let [_, ours] = compare(&line, "RTS *, create_qp inline, create_qp no_scatter, crypto *");
+    assert_eq!((&*ours[1]["crypto"]["encrypt_on_tx"], &*ours[1]["crypto"]["unit"]), ("1", "3"));
+    assert_eq!(ours[1]["request/RC/0"]["source"], "mkey");
+    assert_eq!(calls_of_run("run read-bw -n 9 --aes-xts")["create_dek"]["plain"], "1");
+    run_on(&VENDOR_NIC, "REFNIC_LACKS=crypto run write-bw --aes-xts").fails_with(1, &["AES-XTS"]);
+}
+
+#[test]
+fn keys_reach_neither_the_output_nor_the_recording_nor_the_peer() {
+    let (_turn, folder, port) = (alone(), tempfile::tempdir().unwrap(), free_port());
+    let [recording, log] = ["recording", "log"].map(|name| folder.path().join(name));
+    let mut server = command(&format!("REFNIC_CALLS={} ib_write_bw --aes_xts -p {port}", log.display()));
+    let server = spawn_listening(server.env("LD_PRELOAD", &*VENDOR_NIC), port);
+    let (keys, file) = (key_options(folder.path()), recording.display());
+    let client = run_on(&VENDOR_NIC, &format!("run write-bw 127.0.0.1 -p {port} -n 9 {keys} --json --record {file}"));
+    assert_eq!((client.code, server.wait_with_output().unwrap().status.code()), (0, Some(0)), "{}", client.err);
+    let recorded = String::from_utf8_lossy(&zstd::decode_all(&fs::read(&recording).unwrap()[..]).unwrap()).into_owned();
+    assert!(recorded.contains("encrypts_on_send"));
+    for text in [client.out, client.err, recorded, fs::read_to_string(log).unwrap()] {
+        let traces = ["5a5a5a5a", "1f1f1f1f", "0x5a", "90,90,90", "31,31,31", "ZZZZZZZZ", "\x1f\x1f\x1f\x1f"];
+        assert!(!traces.iter().any(|trace| text.contains(trace)), "{text}");
+    }
+    fs::write(folder.path().join("credential"), "0x1f\nsecret\n").unwrap();
+    let ran = run_on(&VENDOR_NIC, &format!("run write-bw {keys}"));
+    ran.fails_with(2, &["line 2"]);
+    assert!(!ran.err.contains("secret"));
+}
+
+#[test]
+fn raw_senders_build_perftests_headers() {
+    // The options, and the bytes up to where the frames may differ.
+    let cases = [
+        (String::new(), 12),
+        (format!("{UDP} --flows 2 --flows_burst 2 -T 8 -L 9"), 40),
+        (format!("{UDP} --vlan_en --vlan_pcp 5"), 44),
+        (format!("{UDP} --tcp"), 50),
+        ("--raw_ipv6 -j fd00::1 -J fd00::2".to_owned(), 54),
+        ("-j 192.0.2.1 -J 239.1.2.3 --raw_mcast".to_owned(), 23),
+    ];
+    for (options, len) in cases {
+        let heads = compare(&format!("{ETHERNET} raw_ethernet_bw {CLIENT} {options}"), "").map(|calls| {
+            (0..8).map(|frame| calls[0][&format!("frame/{frame}")]["head"][..2 * len].to_owned()).collect::<Vec<_>>()
+        });
+        assert_eq!(heads[0], heads[1], "{options}");
+    }
+    compare(&format!("{ETHERNET} raw_ethernet_lat {CLIENT} {UDP}"), "");
+    let paced = format!("{ETHERNET} raw_ethernet_bw {CLIENT} --rate_limit=100 --rate_units=M --rate_limit_type=PP");
+    let [_, ours] = compare(&format!("{paced} --typical_pkt_size=100"), "RAW/RTS kbps, pacing *");
+    assert_eq!((&*ours[0]["pacing"]["kbps"], &*ours[0]["pacing"]["typical"]), ("838861", "100"));
+}
+
+#[test]
+fn raw_receivers_make_perftests_flow_rules() {
+    let cases = [
+        (String::new(), ""),
+        (format!("{UDP} --flows 2 -T 8"), ""),
+        (format!("{UDP} --tcp --promiscuous"), ""),
+        ("--raw_ipv6 -j fd00::1 -J fd00::2 --flow_label 5".to_owned(), ""),
+        ("-j 192.0.2.1 -J 239.1.2.3 --raw_mcast".to_owned(), ""),
+        ("--sniffer".to_owned(), "flow/1 *"),
+        (format!("{UDP} -q 2"), "flow/1 *"),
+    ];
+    for (options, explained) in cases {
+        let [_, ours] = compare(&format!("{ETHERNET} raw_ethernet_bw {SERVER} {options}"), explained);
+        assert!(ours[0].contains_key("flow/0") || ours[0].contains_key("attach"));
+    }
+    let [_, ours] =
+        compare(&format!("{ETHERNET} raw_ethernet_fs_rate {UDP} {}", SERVER.replace("-s 100", "")), "flow/ udp, RTR *");
+    assert_eq!([0, 1].map(|rule| &ours[0][&format!("flow/{rule}")]["udp"][..8]), ["07d003e8", "07d103e8"]);
+}
+
+#[test]
+fn what_debians_perftest_lacks_follows_the_manual_pages() {
+    assert_eq!(calls_of_run("run write-bw -n 9 --use-null-mr")["request/RC/0"]["source"], "null");
+    assert_eq!(calls_of_run("run write-bw -n 9 --use-ooo")["create_qp/RC"]["out_of_order"], "1");
+    assert_eq!(calls_of_run("REFNIC_KIND=efa run write-bw -n 9 -c SRD")["request/SRD/0"]["opcode"], "0");
+    let spread = calls_of_run(&format!("{ETHERNET} run raw-bw {SERVER} {UDP} -G -q 4 -Y 0x800"));
+    assert_eq!((&*spread["create_table"]["queues"], &*spread["create_qp/RSS"]["hashed"]), ("4", "0xc3"));
+    assert!(spread["flow/0"]["ethernet"].starts_with("0200000000020000000000000800"));
+    let bursts = run_on(&VENDOR_NIC, &format!("{ETHERNET} raw_ethernet_burst_lat {CLIENT} --reply_every 4"));
+    assert_eq!((bursts.code, rows(&bursts.out)[0][0]), (0, 100.0), "{}", bursts.err);
+}
+
+#[test]
+fn an_adapter_that_lacks_a_feature_says_so() {
+    let cases = [
+        ("run send-bw -c SRD", "SRD"),
+        ("run raw-bw", "raw packet QPs"),
+        ("REFNIC_KIND=efa run write-bw -c DC", "DC"),
+        ("REFNIC_KIND=efa run write-bw -c XRC", "XRC"),
+        ("REFNIC_KIND=efa run read-bw -c SRD --odp", "on-demand paging"),
+        ("REFNIC_KIND=efa run read-bw -c SRD --use-null-mr", "null regions"),
+        ("REFNIC_KIND=efa REFNIC_LACKS=srd-write run write-bw -c SRD", "writes on SRD"),
+    ];
+    for (line, feature) in cases {
+        run_on(&VENDOR_NIC, line).fails_with(1, &["lacks", feature]);
+    }
+}
+
+#[test]
+fn the_binary_needs_no_vendors_library_to_start() {
+    let needed = Ran::from(Command::new("ldd").arg(BINARY).output().unwrap()).out;
+    assert!(needed.contains("libibverbs"), "{needed}");
+    assert!(!["mlx5", "efa", "cuda", "hip", "nrt", "thunk"].iter().any(|name| needed.contains(&format!("{name}.so"))));
+}
