@@ -23,7 +23,7 @@ use crate::{
     engine::{
         endpoint::{interface_of, source_toward},
         keys::{Keys, LaneKey},
-        plan::{Connection, Side},
+        plan::{Connection, Side, Verb},
         worker::Assignment,
     },
     failure::{Cause, Failure, Result},
@@ -161,8 +161,11 @@ impl Link {
         }
         self.buffers.complete(job, &self.memory, &self.qps, &mut self.send_queues)?;
         // EFA serves a read or a write only from a peer that it has an address for, so a passive side needs one too.
-        let is_addressed = plan.connection == Connection::Srd
-            || matches!(plan.connection, Connection::Ud | Connection::Dc) && plan.posts(job.side);
+        let is_addressed = match plan.connection {
+            Connection::Srd if plan.test.verb() != Verb::Send => true,
+            Connection::Ud | Connection::Srd | Connection::Dc => plan.posts(job.side),
+            _ => false,
+        };
         let address = is_addressed
             .then(|| self.domain.address(resolved.first().map_or_else(|| self.route(job, peer), |found| found.route)));
         let address = address.transpose().map_err(|error| self.failed(error, peer))?;
