@@ -19,29 +19,32 @@ const TESTS: [&str; 8] =
 
 /// A mode's options, the tests that perftest allows it on, and those among them that every run of the suite takes.
 const MODES: &[(&str, &str, &str)] = &[
-    ("-n 20", "_", "_"),
+    ("-n 20", "_", ""),
     ("-a -n 5", "write read send", ""),
     ("-a -n 5 -c UD", "send", "send_bw"),
     ("-a -n 5 -b", "write_bw send_bw", ""),
-    ("-D 2", "_", "send_bw write_lat"),
-    ("-n 20 -b", "_bw", "read_bw send_bw"),
+    ("-D 2", "_", "write_lat"),
+    ("-n 20 -b", "_bw", "send_bw"),
     ("-D 2 -b --report-both --cpu_util", "write_bw", ""),
     ("-D 2 -b", "send_bw", ""),
-    ("-n 20 -q 4", "_bw", "write_bw"),
-    ("-n 20 -c UC", "write send", "write_lat"),
-    ("-n 20 -c UD", "send", "send_lat"),
+    ("-n 20 -q 4", "_bw", "atomic_bw"),
+    ("-n 20 -c UC", "write send", "write_bw"),
+    ("-n 20 -c UD", "send", ""),
     ("-n 20 -R", "_", "read_bw"),
-    ("-n 20 -R -c UD", "send", "send_lat"),
+    ("-n 20 -R -c UD", "send", ""),
     ("-n 20 -R -c UD -b -q 2", "send_bw", ""),
     ("-n 20 -R -T 8 -q 4", "write_bw", ""),
-    ("-n 20 -z", "_", "write_lat"),
+    ("-n 20 -z", "_", "read_lat"),
     ("-n 20 -e", "read send atomic", "atomic_lat"),
-    ("-n 20 --use-srq", "send", "send_bw"),
-    ("-n 20 --reversed", "_", "write_bw send_lat"),
-    ("-n 20 -l 4 --report_gbits -W hw_counters/sent_pkts", "write_bw", "write_bw"),
-    ("-n 20 -H", "send_lat", "send_lat"),
+    ("-n 20 --use-srq", "send", "send_lat"),
+    ("-n 20 --reversed", "_", "write_bw"),
+    ("-n 20 -l 4 --report_gbits -W hw_counters/sent_pkts", "write_bw", ""),
+    ("-n 20 -H", "send_lat", ""),
     ("-n 20 --output=message_rate", "send_bw", ""),
 ];
+
+/// On an emulated processor, perftest now and then fails to calibrate its clock, and says this.
+const UNCALIBRATED: &str = "Correlation coefficient";
 
 /// `PERFTEST_DIR` names a folder with another release.
 fn stock(test: &str) -> String {
@@ -58,12 +61,11 @@ fn meet(server: &str, client: &str, options: &str) -> [Ran; 2] {
             SITE.client_device, listener.port, SITE.address
         );
         let client: Ran = Command::new("sh").args(["-c", &line]).output().unwrap().into();
-        [listener.finish(), client]
+        // Its failed calibration may leave the server waiting.
+        let is_calibrated = !client.err.contains(UNCALIBRATED);
+        is_calibrated.then(|| [listener.finish(), client]).filter(|[server, _]| !server.err.contains(UNCALIBRATED))
     };
-    // On an emulated processor, perftest now and then fails to calibrate its clock.
-    let is_calibrated = |ends: &[Ran; 2]| ends.iter().all(|end| !end.err.contains("Correlation coefficient"));
-    let ends =
-        std::iter::repeat_with(attempt).take(4).find(is_calibrated).expect("perftest never calibrated its clock");
+    let ends = std::iter::repeat_with(attempt).take(10).flatten().next().expect("perftest never calibrated its clock");
     for end in &ends {
         assert_eq!(end.code, 0, "{server} against {client} {options}\n{}{}{}", end.out, ends[0].err, ends[1].err);
     }

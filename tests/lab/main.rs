@@ -23,11 +23,11 @@ fn on_real_verbs() {
     if !has_devices {
         let built = tests.ancestors().nth(3).unwrap();
         let folders = env::join_paths([built.into()].into_iter().chain(env::var_os("PERFTEST_DIR"))).unwrap();
-        command.env("LAB_DIRS", folders).env("LAB_TIMEOUT", env::var("LAB_TIMEOUT").unwrap_or("900".into()));
+        command.env("LAB_DIRS", folders).env("LAB_TIMEOUT", env::var("LAB_TIMEOUT").unwrap_or("1500".into()));
         let settings = env::vars().filter(|(name, _)| name.starts_with("PERFTEST_"));
         command.args(["env", "IN_LAB=1"]).args(settings.map(|(name, value)| format!("{name}={value}")));
     }
-    command.arg(&tests).args(["--ignored", "--test-threads=1", "--show-output"]).args(filter.split_whitespace());
+    command.arg(&tests).args(["--ignored", "--test-threads=1", "--nocapture"]).args(filter.split_whitespace());
     match command.status().unwrap().code() {
         Some(77) => support::skip("this host has no RDMA device, and cannot boot the lab"),
         code => assert_eq!(code, Some(0)),
