@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    site::{OneShot, SITE, fresh_port, lab_only, shell},
+    site::{OneShot, SITE, fresh_port, lab_only, on_core, shell},
     support::{
         BINARY, Ran, command, rows, run,
         scripted::{self, Channel},
@@ -35,7 +35,8 @@ const MODES: &[(&str, &str, &str)] = &[
     ("-n 20 -R -c UD -b -q 2", "send_bw", ""),
     ("-n 20 -R -T 8 -q 4", "write_bw", ""),
     ("-n 20 -z", "_", "read_lat"),
-    ("-n 20 -e", "read send atomic", "atomic_lat"),
+    // Two stock ends of send_lat -e often hang, each waiting for an event.
+    ("-n 20 -e", "read send_bw atomic", "atomic_lat"),
     ("-n 20 --use-srq", "send", "send_lat"),
     ("-n 20 --reversed", "_", "write_bw"),
     ("-n 20 -l 4 --report_gbits -W hw_counters/sent_pkts", "write_bw", ""),
@@ -60,12 +61,12 @@ fn meet(server: &str, client: &str, options: &str) -> [Ran; 2] {
             "timeout 240 {client} {options} -F -d {} -p {} {}",
             SITE.client_device, listener.port, SITE.address
         );
-        let client: Ran = Command::new("sh").args(["-c", &line]).output().unwrap().into();
+        let client: Ran = Command::new("sh").args(["-c", &on_core(1, &line)]).output().unwrap().into();
         // Its failed calibration may leave the server waiting.
         let is_calibrated = !client.err.contains(UNCALIBRATED);
         is_calibrated.then(|| [listener.finish(), client]).filter(|[server, _]| !server.err.contains(UNCALIBRATED))
     };
-    let ends = std::iter::repeat_with(attempt).take(10).flatten().next().expect("perftest never calibrated its clock");
+    let ends = std::iter::repeat_with(attempt).take(4).flatten().next().expect("perftest never calibrated its clock");
     for end in &ends {
         assert_eq!(end.code, 0, "{server} against {client} {options}\n{}{}{}", end.out, ends[0].err, ends[1].err);
     }

@@ -38,7 +38,7 @@ const CASES: &[(&str, &str, u64, bool)] = &[
     ("send-lat", "-R -c UD", 1, true),
     ("send-bw", "-s 64 -z", 1, true),
     ("send-bw", "-s 64 --use-srq -q 2", 2, true),
-    ("send-lat", "-e", 1, true),
+    ("send-lat", "-e", 1, false),
     ("read-bw", "-s 64 -e -X 1", 1, true),
     ("send-bw", "-s 64 -b -e -q 16", 32, false),
     ("write-bw", "-s 64 -l 8 -I 64 --mr_per_qp -q 2", 2, true),
@@ -79,10 +79,10 @@ fn ours_against_the_stock_server() {
         println!("{case}");
         let server = OneShot::start(&format!("ib_{} {options} -n {COUNT}", test.replace('-', "_")));
         let ran = run(&client_line(server.port, &format!("{case} --json")));
+        let server = server.finish();
+        assert_eq!(server.code, 0, "{case}: {}{}{}", server.out, server.err, ran.err);
         assert_counted(&ran.result(), *streams, &case);
         assert_eq!(ran.lines("start")[0]["peer_program"], "perftest");
-        let server = server.finish();
-        assert_eq!(server.code, 0, "{case}: {}{}", server.out, server.err);
     }
 }
 

@@ -128,6 +128,12 @@ pub fn fresh_port() -> u16 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+/// perftest fails to calibrate its clock while it shares a core with a polling peer, and the lab has only two. Our
+/// engines prefer core 1.
+pub fn on_core(core: u8, line: &str) -> String {
+    if SITE.is_lab { format!("taskset -c {core} {line}") } else { line.to_owned() }
+}
+
 /// A one-shot server under perftest's command line. It is killed when this is dropped.
 pub struct OneShot {
     child: Option<Child>,
@@ -137,7 +143,7 @@ pub struct OneShot {
 impl OneShot {
     /// Returns once it listens.
     pub fn start(line: &str) -> Self {
-        let (port, words) = (fresh_port(), shlex::split(line).unwrap());
+        let (port, words) = (fresh_port(), shlex::split(&on_core(0, line)).unwrap());
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]).args(["-F", "-d", &SITE.server_device, "-p", &port.to_string()]);
         let child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
