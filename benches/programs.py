@@ -141,9 +141,9 @@ class Rig:
             processes = [stack.enter_context(started([*pinned(nth), *command])) for nth in range(loops)]
             return sum(float(finish(process)) for process in processes)
 
-    def measured_inside(self, test: str) -> list[float]:
+    def measured_inside(self, test: str, target: str = "--lib") -> list[float]:
         """The figures that a measuring test prints. It needs made-up history, which only the test build has."""
-        command = [*"cargo test --release --locked --lib --quiet".split(), test, "--", "--ignored", "--nocapture"]
+        command = [*"cargo test --release --locked --quiet".split(), target, test, "--", "--ignored", "--nocapture"]
         return [float(figure) for figure in re.findall(r"measured (\S+)", output(command, 20 * PATIENCE_S))]
 
     def our_peak_mb(self, options: str) -> float:

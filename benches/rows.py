@@ -257,6 +257,16 @@ def recording(rig: Rig, rounds: int) -> list[Figure]:
     ]
 
 
+def fleet(rig: Rig, rounds: int) -> list[Figure]:
+    """One round: it takes minutes."""
+    taken, megabytes, slowest_ms = rig.measured_inside("measure_a_thousand_hosts", "--test=fleet")
+    return [
+        at_most(2, "Rounds for all pairs of 1,024 simulated agents", "", taken, "the hosts", 1024),
+        at_most(1, "The coordinator's peak memory, with its console", "MB", megabytes, "the goal", 200),
+        at_most(1, "Its slowest answer to a key", "ms", slowest_ms, "the goal", 200),
+    ]
+
+
 def lab(rig: Rig, rounds: int) -> list[Figure]:
     rxe_lab = str(LAB / "rxe-lab")
     prepared = subprocess.run([rxe_lab, "--prepare"], stderr=subprocess.PIPE, text=True, check=False)
@@ -300,5 +310,6 @@ ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
     "drop-in": drop_in,
     "watch": watching,
     "recording": recording,
+    "fleet": fleet,
     "lab": lab,
 }

@@ -40,7 +40,7 @@ packages_for() {
     case $1:$2 in
     apt:build) echo gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev libibumad-dev ibverbs-providers ;;
     dnf:build) echo gcc pkgconf-pkg-config clang-devel rdma-core-devel libibverbs ;;
-    apt:test) echo perftest iproute2 nftables tshark ;;
+    apt:test) echo perftest iproute2 nftables tshark procps openmpi-bin slurmctld slurmd slurm-client ;;
     dnf:test) echo perftest iproute nftables wireshark-cli ;;
     *:bench) echo perftest iperf3 python3 time util-linux ;;
     apt:capture) echo tmux python3-pil python3-pyte fonts-dejavu-core ;;

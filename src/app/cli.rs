@@ -10,6 +10,7 @@ use std::{
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use super::{
+    fleet::FleetOptions,
     options::{Cores, DeviceMemoryOptions, KeyOptions, TestOptions, core_list, period},
     shaping::Shaping,
 };
@@ -40,7 +41,7 @@ pub struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Recording and metrics")]
 pub struct Keeping {
-    /// Record a run or a watch in this file, or in a new one in this folder
+    /// Record a run, a watch or a fleet in this file, or in a new one in this folder
     #[arg(long, global = true, value_name = "FILE")]
     pub record: Option<PathBuf>,
     /// Go on in FILE.1, FILE.2 and so on, each time a file has this size
@@ -109,6 +110,17 @@ pub enum Action {
     /// Stay up and serve any test that a client asks for
     #[command(args_override_self = true)]
     Serve(ServeOptions),
+    /// Run one test between many hosts, and name the bad hosts and paths
+    #[command(args_override_self = true, mut_arg("host", |host| host.hide(true)))]
+    Fleet {
+        #[command(flatten)]
+        fleet: FleetOptions,
+        #[command(flatten)]
+        options: Box<TestOptions>,
+    },
+    /// The server that `fleet --launch` starts on each host
+    #[command(hide = true)]
+    Agent(ServeOptions),
     /// List this host's RDMA ports
     Devices,
     /// Show the counters of every port, with no traffic

@@ -15,7 +15,7 @@ use crate::{
         plan::{Length, Plan, Side},
     },
     failure::{Failure, Result},
-    peer::{Caller, Expectation, Halt, Limits, Run, Scope, Session, Stock, await_caller},
+    peer::{Caller, Expectation, Gate, Halt, Limits, Run, Scope, Session, Stock, await_caller},
     timeline::{
         event::{Event, Feed, NoticeKind, Whose},
         measurement::Measurement,
@@ -46,6 +46,11 @@ pub type Wheel = mpsc::UnboundedSender<Steer>;
 
 /// Starts the run in the background. `usual_length` applies where the request has none. It ends with `Event::Finished`.
 pub fn start(request: Request, usual_length: Length, feed: Feed) -> Wheel {
+    start_gated(request, usual_length, feed, None)
+}
+
+/// The same, but its first segment waits at the gate once it has connected.
+pub fn start_gated(request: Request, usual_length: Length, feed: Feed, gate: Option<Gate>) -> Wheel {
     let (wheel, steering) = mpsc::unbounded_channel();
     tokio::spawn(async move {
         feed.send(Event::Asked(Arc::new(request.intent.clone())));
@@ -60,7 +65,7 @@ pub fn start(request: Request, usual_length: Length, feed: Feed) -> Wheel {
             is_stopped: false,
         };
         let (scope, sampler, began_at) = Default::default();
-        Conductor { request, usual_length, feed: feed.clone(), course, scope, sampler, segments: 0, began_at }
+        Conductor { request, usual_length, feed: feed.clone(), course, scope, sampler, segments: 0, began_at, gate }
             .conduct()
             .await;
         feed.send(Event::Finished);
@@ -158,6 +163,7 @@ struct Conductor {
     sampler: Option<Sampler>,
     segments: usize,
     began_at: Option<Instant>,
+    gate: Option<Gate>,
 }
 
 impl Conductor {
@@ -294,6 +300,9 @@ impl Conductor {
         while let Some((plan, sweep)) = programme.pop_front() {
             if !is_stock {
                 self.course.unless_stopped(&plan, session.prepare(&plan)).await.transpose()?;
+            }
+            if let Some(gate) = self.gate.take() {
+                self.course.unless_stopped(&plan, gate.pass()).await;
             }
             if self.course.is_stopped {
                 break;

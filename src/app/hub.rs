@@ -11,7 +11,7 @@ use crate::{
     failure::Result,
     recording::{Context, Destination, Recorder},
     report::metrics::Metrics,
-    timeline::event::{self, Entries, Entry, Event, Feed, NoticeKind, Whose},
+    timeline::event::{self, Backlog, Entries, Entry, Event, Feed, NoticeKind, Whose},
 };
 
 /// Draws conclusions from an entry.
@@ -84,6 +84,7 @@ enum Order {
 pub struct Hub {
     pub feed: Feed,
     orders: mpsc::UnboundedSender<Order>,
+    shown: Backlog,
 }
 
 struct Relay {
@@ -142,6 +143,7 @@ impl Hub {
         let (onward, entries) = feed.sibling();
         let recorder =
             destination.map(|destination| Recorder::start(destination, Context::default(), &feed)).transpose()?;
+        let shown = onward.backlog();
         let relay = Relay {
             feed: feed.clone(),
             onward,
@@ -151,7 +153,12 @@ impl Hub {
             metrics,
         };
         tokio::spawn(relay.relay(raw, inbox));
-        Ok((Self { feed, orders }, entries))
+        Ok((Self { feed, orders, shown }, entries))
+    }
+
+    /// Events that have been sent and not yet shown.
+    pub fn unread(&self) -> usize {
+        self.feed.backlog().len() + self.shown.len()
     }
 
     /// A new recording goes to the current folder.

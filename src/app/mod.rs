@@ -5,6 +5,7 @@ mod conductor;
 mod console;
 mod devices;
 mod doctor;
+mod fleet;
 mod hub;
 mod knob;
 mod options;
@@ -13,6 +14,7 @@ mod probe;
 mod profile;
 mod request;
 mod review;
+mod serving;
 mod settings;
 mod shaping;
 mod signals;
@@ -30,7 +32,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 #[cfg(test)]
 pub use self::hub::Conclusions;
 use self::{
-    cli::{Action, Cli, Keeping, Output, ServeOptions},
+    cli::{Action, Cli, Keeping, Output},
     conductor::Steer,
     console::{Opening, Replay},
     hub::Hub,
@@ -41,9 +43,9 @@ use self::{
     watch::Watch,
 };
 use crate::{
-    engine::{accelerator::Vendor, endpoint::is_rdma, placement::Placement, plan::Length, rules::exclude, verbs},
+    engine::{plan::Length, rules::exclude},
     failure::{Failure, Result},
-    peer::{Server, ServerConfig, Token},
+    peer::Token,
     recording::Destination,
     report::{
         Format, Reporter,
@@ -52,7 +54,7 @@ use crate::{
         metrics::Metrics,
     },
     timeline::{
-        event::{Entries, Entry, Event, Feed, NoticeKind},
+        event::{Entries, Entry, Event, NoticeKind},
         intent::THRESHOLD_MISSED,
     },
 };
@@ -116,9 +118,11 @@ impl Cli {
         let Keeping { record, rotate_size, rotate_age, overwrite, metrics } = &self.keeping;
         let is_test = matches!(self.command, None | Some(Action::Run { .. }));
         let is_live = is_test || matches!(self.command, Some(Action::Watch(_)));
+        let is_fleet = matches!(self.command, Some(Action::Fleet { .. }));
         let rules = [
-            (self.profile.is_some() && !is_test, "--profile", "`run`, or `rdmascope` alone"),
-            (record.is_some() && !is_live, "--record", "`run` or `watch`"),
+            (self.profile.is_some() && !is_test && !is_fleet, "--profile", "`run`, `fleet`, or `rdmascope` alone"),
+            (record.is_some() && !is_live && !is_fleet, "--record", "`run`, `watch` or `fleet`"),
+            (self.output.interval.is_some() && is_fleet, "--interval", "`run` or `watch`"),
             (
                 metrics.is_some() && !is_live && !matches!(self.command, Some(Action::Serve(_))),
                 "--metrics",
@@ -161,6 +165,7 @@ impl Cli {
 async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
     cli.check()?;
     let (output, profile) = (&cli.output, cli.profile.as_deref().map(profile::load).transpose()?.unwrap_or_default());
+    let typed = || matches.subcommand().map(|(_, matches)| Settings::typed_in(matches)).unwrap_or_default();
     match &cli.command {
         None if output.wants_console() => console::show(Opening::Form(profile), output, cli.hub()?).await,
         None => Err(Failure::usage(
@@ -187,7 +192,8 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
         }
         Some(Action::Serve(options)) => {
             let (hub, entries) = cli.hub()?;
-            let _server = serve(options, output, hub.feed.clone())?;
+            let token = options.token_file.as_deref().map(Token::read).transpose()?;
+            let _server = serving::start(options, token, output, hub.feed.clone())?;
             if output.wants_console() {
                 console::show(Opening::Serving, output, (hub, entries)).await
             } else {
@@ -195,8 +201,7 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
             }
         }
         Some(Action::Run { shaping, .. }) => {
-            let settings =
-                matches.subcommand().map(|(_, matches)| Settings::typed_in(matches)).unwrap_or_default().over(profile);
+            let settings = typed().over(profile);
             let mut request = settings.request(&output.sysfs_root)?;
             let on_stdout = [&shaping.of_latency()[..], &[(shaping.output.is_some(), "--output")]].concat();
             exclude((output.json, "--json"), &on_stdout, "it shapes plain text")?;
@@ -216,6 +221,17 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
             )
             .await
         }
+        Some(Action::Fleet { fleet, .. }) => {
+            let mission = fleet.mission(typed().over(profile), &output.sysfs_root)?;
+            let (hub, entries) = cli.hub()?;
+            let wheel = fleet::start(mission, hub.clone());
+            if output.wants_console() {
+                console::show(Opening::Fleet(wheel), output, (hub, entries)).await
+            } else {
+                print(output.reporter(None), None, (hub, entries), Some(wheel)).await
+            }
+        }
+        Some(Action::Agent(options)) => fleet::agent::launched(options, output).await,
         Some(Action::Replay { file }) if output.wants_console() => {
             console::show(Opening::Replay(Box::new(Replay::open(file)?)), output, cli.hub()?).await
         }
@@ -224,45 +240,6 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
         Some(Action::Links { folder }) => write_out(&perftest::links::make(folder)?),
         Some(Action::Compare { a, b }) => review::compare([a, b], output),
     }
-}
-
-/// Serves until the returned set is dropped.
-fn serve(options: &ServeOptions, output: &Output, feed: Feed) -> Result<tokio::task::JoinSet<()>> {
-    let placement = Placement {
-        devices: request::device_list(options.devices.as_deref()),
-        port: options.ib_port,
-        gid_index: options.gid_index,
-        cores: options.core.clone().map(|cores| cores.0).unwrap_or_default(),
-        accelerator: options.device_memory.accelerator()?,
-        wrapping: options.keys.wrapping()?,
-        sysfs: output.sysfs_root.clone(),
-        ..Placement::default()
-    };
-    if let Some(accelerator) = &placement.accelerator {
-        let is_habana = accelerator.vendor == Vendor::Habana;
-        exclude(
-            (true, "`serve`"),
-            &[(is_habana, "--use-hl")],
-            "its buffer cannot be cleared, and a stranger could read it",
-        )?;
-        accelerator.check()?;
-    }
-    for device in placement.devices.iter().filter(|device| is_rdma(device)) {
-        verbs::survey(device)?;
-    }
-    let token = options.token_file.as_deref().map(Token::read).transpose()?;
-    let audience = if token.is_some() { "clients that have the token" } else { "anyone who can reach it" };
-    let server = Server::bind(
-        options.bind,
-        options.port,
-        ServerConfig { placement, permissions: options.permit.clone(), token, ..ServerConfig::default() },
-    )?;
-    let port = server.address().map_err(system_failure)?.port();
-    let place = options.bind.map_or("every address".to_owned(), |address| address.to_string());
-    feed.notice(NoticeKind::Listening, format!("Listening on port {port} of {place}, for {audience}."));
-    let mut tasks = tokio::task::JoinSet::new();
-    tasks.spawn(server.serve(feed));
-    Ok(tasks)
 }
 
 /// A reader that has left, as `head` does, is no failure.

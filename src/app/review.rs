@@ -13,6 +13,7 @@ use super::{
     finish_writing, write_out,
 };
 use crate::{
+    engine::rules::exclude,
     failure::{Failure, Result},
     recording::Recording,
     report::{Format, Reporter, comparison::Comparison, digest::Digest, html, tables},
@@ -96,9 +97,11 @@ fn export(
 
 pub fn report(options: &ReportOptions, output: &Output, overwrites: bool) -> Result<u8> {
     let (source, interval) = (&options.file, interval(output)?);
+    let is_fleet = Recording::open(source)?.tells_of_fleet();
+    exclude((is_fleet, "a fleet's recording"), &[(options.hlog.is_some(), "--hlog")], "it keeps no histograms")?;
     if let Some(path) = &options.csv {
         let mut recording = Recording::open(source)?;
-        export(path, source, overwrites, |file| tables::csv(&mut recording, interval, file))?;
+        export(path, source, overwrites, |file| tables::csv(&mut recording, is_fleet, interval, file))?;
     }
     if let Some(path) = &options.hlog {
         let mut recording = Recording::open(source)?;
@@ -115,6 +118,12 @@ pub fn report(options: &ReportOptions, output: &Output, overwrites: bool) -> Res
 }
 
 pub fn compare(paths: [&PathBuf; 2], output: &Output) -> Result<u8> {
+    for path in paths {
+        if Recording::open(path)?.tells_of_fleet() {
+            let message = format!("{} is a fleet's recording, and `compare` takes two of one link", path.display());
+            return Err(Failure::usage(message, "`report --csv` gives a fleet's pairs as a table."));
+        }
+    }
     let digests = [digest(paths[0])?, digest(paths[1])?];
     write_out(&Comparison::of(&digests).text(paths.map(|path| path.display().to_string().into()), output.format()))
 }

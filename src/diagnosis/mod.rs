@@ -3,6 +3,7 @@
 mod ceiling;
 pub mod checkup;
 mod evidence;
+pub mod fleet_rules;
 pub mod gpu_path;
 mod link_rules;
 mod loss_rules;

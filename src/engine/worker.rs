@@ -92,7 +92,6 @@ pub enum Greeting {
     Send(u32),
     Await,
     /// perftest's UD server learns its client's address from one message on each QP.
-    IntroduceQps,
     AwaitIntroductions,
 }
 
@@ -188,7 +187,7 @@ impl Worker {
         };
         let mut link = Link::open(job, port, memory.clone())?;
         (facts.features, facts.buffer) = (Some(link.features()), link.buffer_facts());
-        let qpns: Vec<u32> = link.keys.lanes.iter().map(|key| key.qpn).collect();
+        let qps = link.keys.lanes.len();
         self.reply(Reply::Opened(link.keys.clone(), facts));
         let Ok(Order::Connect(peer)) = self.orders.recv() else { return Ok(()) };
         let resolved = link.connect(job, &peer)?;
@@ -204,15 +203,8 @@ impl Worker {
         }
         self.serve(link.aim(job, &peer, &resolved)?, |channel: &mut Channel, greeting| match greeting {
             Greeting::Await => channel.receive_words(1, GREETING_PATIENCE),
-            Greeting::AwaitIntroductions => channel.receive_words(qpns.len(), GREETING_PATIENCE),
-            Greeting::Send(word) => (0..GREETINGS).try_for_each(|_| channel.send_word(0, word, 0)).map(|()| None),
-            Greeting::IntroduceQps => {
-                let padding = job.plan.size.min(4);
-                qpns.iter()
-                    .enumerate()
-                    .try_for_each(|(lane, qpn)| channel.send_word(lane, *qpn, padding))
-                    .map(|()| None)
-            }
+            Greeting::AwaitIntroductions => channel.receive_words(qps, GREETING_PATIENCE),
+            Greeting::Send(word) => (0..GREETINGS).try_for_each(|_| channel.send_word(word)).map(|()| None),
         })
     }
 

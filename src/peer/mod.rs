@@ -5,6 +5,7 @@ mod budget;
 mod client;
 mod control;
 mod data;
+mod fleet;
 mod greeting;
 mod limits;
 mod perftest;
@@ -20,6 +21,7 @@ mod wire;
 pub use self::{
     agreement::Expectation,
     budget::Permission,
+    fleet::{Adapter, Agent, Gate, Hands, Order, Word},
     limits::Limits,
     perftest::{Manner, Stock},
     reception::{Caller, await_caller},

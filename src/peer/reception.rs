@@ -87,6 +87,7 @@ pub async fn await_caller(
         token: None,
         expected: Some(expected),
         ipv6: target.wishes(plan).ipv6,
+        hands: None,
     };
     let server = Server::bind(target.source, target.port, config)?;
     let everywhere: IpAddr =

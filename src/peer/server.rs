@@ -23,6 +23,7 @@ use super::{
     budget::{Budget, MOST_CLIENTS, Permission},
     control::Control,
     data::Switchboard,
+    fleet::Hands,
     greeting::{self, Greeting},
     peer_lost,
     token::{Token, introduce},
@@ -50,6 +51,8 @@ pub struct ServerConfig {
     pub expected: Option<Expectation>,
     /// The family of its GID, where the client leaves that open.
     pub ipv6: Option<bool>,
+    /// Acts for a fleet's coordinator, if there is a token too.
+    pub hands: Option<Arc<dyn Hands>>,
 }
 
 pub struct Server {

@@ -108,7 +108,7 @@ pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T>
     tokio::task::spawn_blocking(work).await.map_err(super::peer_lost)?
 }
 
-async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
+pub(super) async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
     let bare = host.trim_start_matches('[').trim_end_matches(']');
     let unknown = |why: String| {
         Failure::setup(
@@ -128,7 +128,7 @@ async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
     }
 }
 
-async fn dial(addresses: &[SocketAddr], source: Option<IpAddr>) -> io::Result<TcpStream> {
+pub(super) async fn dial(addresses: &[SocketAddr], source: Option<IpAddr>) -> io::Result<TcpStream> {
     let mut first_error = None;
     for address in addresses {
         match data::dial(source, *address).await {
@@ -139,7 +139,7 @@ async fn dial(addresses: &[SocketAddr], source: Option<IpAddr>) -> io::Result<Tc
     Err(first_error.unwrap_or(io::ErrorKind::NotFound.into()))
 }
 
-fn unreachable(server: SocketAddr, error: &io::Error) -> Failure {
+pub(super) fn unreachable(server: SocketAddr, error: &io::Error) -> Failure {
     let cannot = format!("cannot connect to {server}: {error}");
     let (message, hint) = match error.kind() {
         io::ErrorKind::ConnectionRefused => (

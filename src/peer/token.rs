@@ -40,11 +40,20 @@ impl Token {
         let mut text = String::new();
         let read = File::open(path).and_then(|file| file.take(2 * *LENGTHS.end() as u64).read_to_string(&mut text));
         read.map_err(|error| unusable(error.to_string()))?;
+        Self::parse(&text).map_err(unusable)
+    }
+
+    pub fn parse(text: &str) -> Result<Self, String> {
         let secret = text.trim_start_matches('\u{feff}').trim();
         match LENGTHS.contains(&secret.len()) {
             true => Ok(Self(secret.into())),
-            false => Err(unusable(format!("it must have {} to {} characters", LENGTHS.start(), LENGTHS.end()))),
+            false => Err(format!("it must have {} to {} characters", LENGTHS.start(), LENGTHS.end())),
         }
+    }
+
+    /// For the standard input of a launched agent, and for nothing else.
+    pub fn line(&self) -> String {
+        format!("{}\n", self.0)
     }
 
     /// The prover's side is part of the message, so that a proof cannot be played back to its maker.

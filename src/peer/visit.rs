@@ -10,6 +10,7 @@ use tokio::{
 use super::{
     agreement::mismatch,
     control::Control,
+    fleet,
     scope::Scope,
     server::{HANDSHAKE, ServerConfig, Shared},
     session::choose_site,
@@ -56,10 +57,10 @@ impl<'a> Visit<'a> {
     }
 
     pub async fn serve(&mut self, reached: IpAddr) -> Result<()> {
-        let Ok(Message::Locate { wanted }) =
-            timeout(HANDSHAKE, self.control.receive()).await.unwrap_or_else(|_| Err(Control::out_of_turn()))
-        else {
-            return Err(Control::out_of_turn());
+        let wanted = match timeout(HANDSHAKE, self.control.receive()).await {
+            Ok(Ok(Message::Locate { wanted })) => wanted,
+            Ok(Ok(Message::Enlist)) => return fleet::obey(self.shared, &mut self.control).await,
+            _ => return Err(Control::out_of_turn()),
         };
         let (site, placement) = Self::locate(&self.shared.config, &wanted, reached).await?;
         let mut end = End::here(site.endpoints.clone(), &placement.sysfs);

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::fleet::{Adapter, Order};
 use crate::{
     counters::sampler::Observation,
     engine::{
@@ -14,7 +15,7 @@ use crate::{
     },
     failure::Failure,
     text::Text,
-    timeline::segment::End,
+    timeline::{fleet::Report, segment::End},
 };
 
 pub const VERSION: u32 = 1;
@@ -83,6 +84,18 @@ pub enum Message {
     },
     Outcomes {
         outcomes: Vec<Outcome>,
+    },
+    Enlist,
+    Enlisted {
+        adapters: Vec<Adapter>,
+    },
+    Order {
+        order: Box<Order>,
+    },
+    Armed,
+    Go,
+    Report {
+        report: Box<Report>,
     },
     Failed {
         failure: Failure,

@@ -185,6 +185,11 @@ impl Recording {
         self.decoder.entries.pop_front()
     }
 
+    /// A fleet says so among its first entries, in each part.
+    pub fn tells_of_fleet(mut self) -> bool {
+        std::iter::from_fn(|| self.next()).take(8).any(|entry| matches!(entry.event, Event::Fleet(_)))
+    }
+
     /// Every entry, and a result for a run that was left open. Returns whether one was.
     pub fn read_all<E>(&mut self, mut each: impl FnMut(&Entry) -> Result<(), E>) -> Result<bool, E> {
         std::iter::from_fn(|| self.next()).try_for_each(|entry| each(&entry))?;

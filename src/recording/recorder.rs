@@ -12,6 +12,7 @@ use crate::{
     timeline::{
         event::{Entry, Event, Feed, NoticeKind, Whose},
         finding::Subject,
+        fleet::News,
     },
     units,
 };
@@ -31,6 +32,7 @@ impl Context {
             Event::Found(finding) | Event::Cleared(finding) => {
                 kept.retain(|(_, old)| !matches!(old, Event::Found(old) if old.is_same_as(finding)))
             }
+            Event::Fleet(News::Planned(_) | News::Charted { .. } | News::Absent(..)) => {}
             Event::Asked(_)
             | Event::Connecting(..)
             | Event::Watching(_)

@@ -110,7 +110,7 @@ impl Writer {
         }
         let (opened_at, records, at) = (*self.opened_at.get_or_insert(entry.at), self.encoder.take(&entry), entry.at);
         self.context.follow(&entry);
-        let is_detail = self.latest.insert(entry).event.is_detail();
+        let is_routine = self.latest.insert(entry).event.is_routine();
         if records.is_empty() {
             return Ok(());
         }
@@ -123,7 +123,7 @@ impl Writer {
         let Destination { most_bytes, most_age, .. } = self.destination;
         let is_large =
             most_bytes.is_some_and(|most| self.stream.get_mut().stream_position().is_ok_and(|bytes| bytes >= most));
-        if is_detail && (is_large || most_age.is_some_and(|most| at.saturating_sub(opened_at) >= most)) {
+        if is_routine && (is_large || most_age.is_some_and(|most| at.saturating_sub(opened_at) >= most)) {
             let next = create(&part_path(&self.destination.path, self.part + 1), self.destination.overwrites)?;
             std::mem::replace(&mut self.stream, next).finish()?;
             (self.part, self.opened_at) = (self.part + 1, None);

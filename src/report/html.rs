@@ -6,7 +6,7 @@ use html_escape::encode_text as escaped;
 
 use super::{
     digest::Digest,
-    plain,
+    fleet, fleet_page, plain,
     svg::{self, COLUMNS, Trace},
 };
 use crate::{
@@ -25,7 +25,11 @@ const MOST_COUNTER_CHARTS: usize = 12;
 const MOST_PORT_CHARTS: usize = 16;
 
 /// Nothing, where there is no row. Every cell is escaped here.
-fn table<const N: usize>(title: &str, headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub(super) fn table<const N: usize>(
+    title: &str,
+    headings: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let row = |tag: &str, cells: [&str; N]| {
         format!("<tr>{}</tr>\n", cells.map(|cell| format!("<{tag}>{}</{tag}>", escaped(cell))).concat())
     };
@@ -179,7 +183,8 @@ fn tables(digest: &Digest) -> String {
 
 pub fn page(digest: &Digest) -> String {
     let hosts: Vec<&str> = [&*digest.host, &digest.ends[1].host].into_iter().filter(|host| !host.is_empty()).collect();
-    let title = escaped(&hosts.join(" → ")).into_owned();
+    let board = digest.timeline.fleet.as_ref();
+    let title = escaped(&board.map_or_else(|| hosts.join(" → "), |board| fleet::title(&board.roster))).into_owned();
     format!(
         "<!doctype html>\n<html lang=\"en\"><meta charset=\"utf-8\"><meta name=\"viewport\" content=\"width=device-width\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
@@ -187,7 +192,7 @@ pub fn page(digest: &Digest) -> String {
         escaped(&*digest.command),
         digest.period(),
         figures(digest),
-        charts(digest),
+        board.map_or_else(|| charts(digest), fleet_page::sections),
         tables(digest),
         escaped(&digest.story.0.join("\n")),
     )

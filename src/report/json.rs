@@ -21,7 +21,7 @@ use crate::{
     units,
 };
 
-const SCHEMA: u32 = 1;
+pub const SCHEMA: u32 = 1;
 
 /// A line's type, and its own fields.
 pub type Object = (&'static str, Value);
@@ -41,7 +41,7 @@ fn giga(bits_per_second: Option<f64>) -> Option<f64> {
     bits_per_second.map(|bits| bits / 1e9)
 }
 
-fn figures(figures: &Figures) -> Value {
+pub fn figures(figures: &Figures) -> Value {
     json!({
         "messages": figures.messages,
         "bytes": u64::try_from(figures.bytes()).ok(),

@@ -4,6 +4,8 @@ pub mod checkup;
 pub mod classic;
 pub mod comparison;
 pub mod digest;
+mod fleet;
+mod fleet_page;
 pub mod html;
 pub mod inventory;
 mod json;
@@ -30,6 +32,7 @@ use crate::{
     text::{Text, host_name},
     timeline::{
         event::{Entry, Event, NoticeKind, Whose},
+        fleet::{Board, News},
         periods::Periods,
     },
     units,
@@ -49,12 +52,13 @@ pub struct Reporter {
     host: Text,
     /// By client; a run of our own is number zero.
     runs: HashMap<u64, RunTally>,
+    fleet: Option<Board>,
 }
 
 impl Reporter {
     /// `period` is the time between interval lines; `Duration::MAX` gives none.
     pub fn new(format: Format, period: Duration) -> Self {
-        Self { format, period, chosen: Vec::new(), host: host_name(), runs: HashMap::new() }
+        Self { format, period, chosen: Vec::new(), host: host_name(), runs: HashMap::new(), fleet: None }
     }
 
     /// For a recording, which was made on another host.
@@ -179,6 +183,26 @@ impl Reporter {
                     said.add([json::summary(&run.endurance)]);
                 }
                 self.runs.remove(&entry.client);
+                if let Some(board) = self.fleet.take() {
+                    said.text = fleet::summary(&board);
+                    said.add(fleet::rails(&board));
+                }
+            }
+            Event::Fleet(news) => {
+                Board::follow(&mut self.fleet, news, 0.0, false);
+                match (news, &self.fleet) {
+                    (News::Planned(roster), _) => {
+                        said.text = fleet::title(roster) + "\n";
+                        said.add([fleet::start(roster)]);
+                    }
+                    (News::Measured(result), Some(board)) if self.format == Format::Json => {
+                        said.add([fleet::pair(board, result)])
+                    }
+                    (News::Measured(result), Some(board)) if self.period != Duration::MAX => {
+                        said.text = fleet::pair_row(board, result)
+                    }
+                    _ => {}
+                }
             }
             Event::Probe { .. } | Event::Broke(_) => {}
         }

@@ -44,6 +44,21 @@ const COLUMNS: [(&str, &str); 21] = [
     ("errors", "/errors"),
 ];
 
+const FLEET_COLUMNS: [(&str, &str); 12] = [
+    ("time", "/time"),
+    ("type", "/type"),
+    ("rail", "/rail"),
+    ("round", "/round"),
+    ("from", "/from"),
+    ("to", "/to"),
+    ("gbps", "/gbps"),
+    ("mpps", "/mpps"),
+    ("p50_ns", "/latency_ns/p50"),
+    ("p99_ns", "/latency_ns/p99"),
+    ("max_ns", "/latency_ns/max"),
+    ("error", "/error"),
+];
+
 fn cell(value: Option<&Value>) -> String {
     match value {
         None | Some(Value::Null) => String::new(),
@@ -67,17 +82,21 @@ fn errors(line: &Value) -> Option<String> {
     Some(errors.collect::<Vec<String>>().join("; "))
 }
 
-pub fn csv(recording: &mut Recording, interval: Duration, out: impl Write) -> io::Result<()> {
+pub fn csv(recording: &mut Recording, is_fleet: bool, interval: Duration, out: impl Write) -> io::Result<()> {
+    let columns: &[(&str, &str)] = if is_fleet { &FLEET_COLUMNS } else { &COLUMNS };
     let (mut table, mut reporter, host) =
         (csv::Writer::from_writer(out), Reporter::new(Format::Json, interval), recording.host.clone());
-    table.write_record(COLUMNS.map(|(name, _)| name))?;
+    table.write_record(columns.iter().map(|(name, _)| name))?;
     recording.read_all(|entry| {
-        for (own_host, object) in
-            reporter.say(entry).objects.into_iter().filter(|(_, (kind, _))| ["interval", "port"].contains(kind))
+        for (own_host, object) in reporter
+            .say(entry)
+            .objects
+            .into_iter()
+            .filter(|(_, (kind, _))| ["interval", "port", "pair", "retest"].contains(kind))
         {
             let mut line = json::line(object, entry.time, own_host.as_ref().unwrap_or(&host), 0);
             line["errors"] = errors(&line).into();
-            table.write_record(COLUMNS.map(|(_, place)| cell(line.pointer(place))))?;
+            table.write_record(columns.iter().map(|(_, place)| cell(line.pointer(place))))?;
         }
         io::Result::Ok(())
     })?;

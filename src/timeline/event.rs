@@ -14,6 +14,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use super::{
     endurance::Outage,
     finding::{Ceiling, Finding},
+    fleet::News,
     intent::Intent,
     measurement::Measurement,
     segment::{End, Meeting, Segment},
@@ -107,6 +108,7 @@ pub enum Event {
     Broke(Failure),
     /// Sent when it begins, and again when traffic is back.
     Outage(Outage),
+    Fleet(News),
     Failed(Failure),
     /// Nothing more comes of this run, and all that it held is free.
     Finished,
@@ -116,6 +118,11 @@ impl Event {
     /// It only adds resolution.
     pub fn is_detail(&self) -> bool {
         matches!(self, Self::Reading(_) | Self::Observed(..) | Self::Probe { .. })
+    }
+
+    /// There are many like it, so it calls for no frame of its own.
+    pub fn is_routine(&self) -> bool {
+        self.is_detail() || matches!(self, Self::Fleet(_))
     }
 }
 
@@ -141,6 +148,16 @@ pub struct Feed {
     tap: Option<Tap>,
 }
 
+/// How many entries of a stream wait to be read. It does not keep the stream open.
+#[derive(Clone)]
+pub struct Backlog(Arc<AtomicUsize>);
+
+impl Backlog {
+    pub fn len(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
 pub struct Entries {
     entries: UnboundedReceiver<Entry>,
     unread: Arc<AtomicUsize>,
@@ -162,6 +179,10 @@ impl Feed {
     /// `tap` sees each entry before its sender goes on.
     pub fn tapped(self, tap: impl Fn(&Entry) + Send + Sync + 'static) -> Self {
         Self { tap: Some(Arc::new(tap)), ..self }
+    }
+
+    pub fn backlog(&self) -> Backlog {
+        Backlog(self.unread.clone())
     }
 
     pub fn now(&self) -> Duration {

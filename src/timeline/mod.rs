@@ -3,6 +3,7 @@
 pub mod endurance;
 pub mod event;
 pub mod finding;
+pub mod fleet;
 pub mod host;
 pub mod intent;
 pub mod inventory;
@@ -25,6 +26,7 @@ use self::{
     endurance::{Endurance, Outage},
     event::{Entry, Event, NoticeKind, Reading, Whose},
     finding::{Ceiling, Finding},
+    fleet::Board,
     host::HostHistory,
     measurement::{Figures, Measurement},
     segment::Segment,
@@ -131,6 +133,7 @@ pub struct Timeline {
     pub clock: Option<(SystemTime, f64)>,
     pub notices: VecDeque<Notice>,
     pub results: VecDeque<Record>,
+    pub fleet: Option<Board>,
 }
 
 fn push_bounded<T>(queue: &mut VecDeque<T>, item: T, most: usize) {
@@ -154,6 +157,12 @@ impl Timeline {
             }
             Event::Watching(end) => {
                 (self.status, self.watched, self.run_span) = (Status::Watching, Some(end.host.clone()), (at, None))
+            }
+            Event::Fleet(news) => {
+                if self.fleet.is_none() {
+                    (self.status, self.run_span) = (Status::Running, (at, None));
+                }
+                Board::follow(&mut self.fleet, news, at, true);
             }
             Event::Asked(_) | Event::Met(_) | Event::Broke(_) => {}
             Event::Outage(outage) => {

@@ -20,8 +20,7 @@ use crate::{
     counters::catalogue::Severity,
     engine::loops::PeerKind,
     failure::Failure,
-    timeline::segment::End,
-    timeline::{Notice, Status},
+    timeline::{Notice, Status, fleet::Board, segment::End},
     units,
 };
 
@@ -40,6 +39,14 @@ fn spread<'a>(left: Vec<Vec<Span<'a>>>, right: Vec<Span<'a>>, area: Rect, buffer
 pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
     let (theme, timeline) = (scene.theme, scene.timeline);
     let mut left = vec![vec![brand(theme)]];
+    if let Some(Board { roster, .. }) = &timeline.fleet {
+        left.push(vec![Span::styled(format!(" {}", roster.plan.test), theme.strong())]);
+        left.push(vec![Span::raw(format!(" {}", roster.plan.shape()))]);
+        left.push(vec![Span::styled(
+            format!("  {} hosts, {}", roster.hosts.len(), roster.pattern.name()),
+            theme.muted(),
+        )]);
+    }
     match (&timeline.status, &timeline.current) {
         (Status::Connecting(test, host), _) => {
             left.push(vec![Span::styled(format!(" {test}  {}", host.as_deref().unwrap_or("")), theme.strong())])
@@ -75,7 +82,8 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
         Status::Failed(_) => ("FAILED", theme.alarm()),
     };
     let seconds = timeline.run_span.1.unwrap_or(timeline.now) - timeline.run_span.0;
-    let clock = (timeline.current.is_some() || scene.is_watch()).then(|| units::clock(seconds) + " ");
+    let clock = (timeline.current.is_some() || timeline.fleet.is_some() || scene.is_watch())
+        .then(|| units::clock(seconds) + " ");
     let recorded =
         Span::styled(if timeline.is_recorded && scene.view.playback.is_none() { " REC" } else { "" }, theme.alarm());
     spread(

@@ -6,6 +6,7 @@ mod counters;
 mod cpu;
 mod events;
 mod findings;
+pub mod fleet;
 pub mod form;
 mod heat_map;
 pub mod help;

@@ -170,7 +170,7 @@ fn bands(scene: &Scene<'_>, body: Rect) -> Vec<Band> {
 }
 
 /// The title, the tabs, the body, the notice, a replay's position and the hints.
-fn regions(scene: &Scene<'_>, area: Rect) -> [Rect; 6] {
+pub(super) fn regions(scene: &Scene<'_>, area: Rect) -> [Rect; 6] {
     let notice = match &scene.timeline.status {
         Status::Failed(failure) => chrome::failure_height(failure, area.width),
         _ => 1,

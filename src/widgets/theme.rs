@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use ratatui::style::{Color, Style};
 
-use crate::counters::catalogue::Severity;
+use crate::{counters::catalogue::Severity, timeline::fleet::Grade};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Palette {
@@ -83,6 +83,13 @@ impl Theme {
             Severity::Warn => ('!', self.warning().bold()),
             Severity::Crit => ('✖', self.alarm()),
         }
+    }
+
+    /// A shade for where there is no colour, and the colour. The worse, the more it stands out.
+    pub fn grade(self, grade: Grade) -> (&'static str, Option<Color>) {
+        let (shade, dark, light) =
+            [("✖", 201, 201), ("█", 203, 203), ("▓", 214, 214), ("▒", 143, 187), ("░", 72, 115)][grade as usize];
+        (shade, self.colour(dark, light).fg)
     }
 
     pub fn selected(self) -> Style {

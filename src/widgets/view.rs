@@ -3,6 +3,7 @@
 use std::{collections::BTreeSet, ops::Range};
 
 use super::{
+    fleet::FleetView,
     screen::{Panel, Screen},
     theme::Theme,
 };
@@ -61,6 +62,7 @@ pub struct View {
     pub shows_only_movers: bool,
     /// Counters that stay on the Live screen.
     pub pins: BTreeSet<Text>,
+    pub fleet: FleetView,
 }
 
 impl View {
@@ -85,6 +87,7 @@ impl View {
             is_typing: false,
             shows_only_movers: false,
             pins: BTreeSet::new(),
+            fleet: FleetView::default(),
         }
     }
 

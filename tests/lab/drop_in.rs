@@ -32,7 +32,7 @@ const MODES: &[(&str, &str, &str)] = &[
     ("-n 20 -c UD", "send", ""),
     ("-n 20 -R", "_", "read_bw"),
     ("-n 20 -R -c UD", "send", ""),
-    ("-n 20 -R -c UD -b -q 2", "send_bw", ""),
+    ("-n 20 -R -c UD -b -q 2", "send_bw", "send_bw"),
     ("-n 20 -R -T 8 -q 4", "write_bw", ""),
     ("-n 20 -z", "_", "read_lat"),
     // Two stock ends of send_lat -e often hang, each waiting for an event.

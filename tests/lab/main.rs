@@ -7,6 +7,7 @@ mod drop_in;
 mod endurance;
 mod faults;
 mod findings;
+mod fleet;
 mod knobs;
 mod matrix;
 mod site;

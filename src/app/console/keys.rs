@@ -50,6 +50,8 @@ pub enum Role {
     Server,
     Watch,
     Replay,
+    Fleet,
+    FleetReplay,
 }
 
 impl Role {
@@ -57,9 +59,15 @@ impl Role {
         BINDINGS.iter().filter(move |binding| match binding.section {
             TEST | KNOBS => self == Self::Test,
             RECORDING => matches!(self, Self::Test | Self::Watch),
-            REPLAY => self == Self::Replay,
-            _ => true,
+            REPLAY => matches!(self, Self::Replay | Self::FleetReplay),
+            FLEET => self.is_fleet(),
+            ALWAYS => true,
+            _ => !self.is_fleet(),
         })
+    }
+
+    fn is_fleet(self) -> bool {
+        matches!(self, Self::Fleet | Self::FleetReplay)
     }
 }
 
@@ -86,6 +94,8 @@ const RECORDING: &str = "Recording";
 const REPLAY: &str = "Replay";
 const COUNTERS: &str = "Counters";
 const LOOK: &str = "Look";
+const FLEET: &str = "Fleet";
+const ALWAYS: &str = "Everywhere";
 
 const BINDINGS: &[Binding] = {
     use Action::*;
@@ -174,11 +184,49 @@ const BINDINGS: &[Binding] = {
         bind(LOOK, "PgUp PgDn", "by ten rows", &[(KeyCode::PageUp, Scroll(-10)), (KeyCode::PageDown, Scroll(10))]),
         bind(LOOK, "Enter", "pin, mark, or say why", &[(KeyCode::Enter, Choose)]),
         bind(LOOK, "o", "overlay earlier sweeps", &[(Char('o'), Overlay)]),
-        bind(LOOK, "t", "next theme", &[(Char('t'), Theme)]),
         bind(LOOK, "b", "braille or blocks", &[(Char('b'), Braille)]),
-        bind(LOOK, "Esc", "step back", &[(KeyCode::Esc, Back)]),
-        bind(LOOK, "q", "quit, with a summary", &[(Char('q'), Quit)]),
-        bind(LOOK, "?", "this list", &[(Char('?'), Help)]),
+        bind(
+            FLEET,
+            "↑ ↓ k j",
+            "sender, or row of a list",
+            &[(KeyCode::Up, Scroll(-1)), (KeyCode::Down, Scroll(1)), (Char('k'), Scroll(-1)), (Char('j'), Scroll(1))],
+        ),
+        bind(
+            FLEET,
+            "← → h l",
+            "receiver",
+            &[
+                (KeyCode::Left, Cursor(-1.0)),
+                (KeyCode::Right, Cursor(1.0)),
+                (Char('h'), Cursor(-1.0)),
+                (Char('l'), Cursor(1.0)),
+            ],
+        ),
+        bind(
+            FLEET,
+            "K J H L",
+            "the same, by ten",
+            &[(Char('K'), Scroll(-10)), (Char('J'), Scroll(10)), (Char('H'), Cursor(-10.0)), (Char('L'), Cursor(10.0))],
+        ),
+        bind(FLEET, "Enter", "open the pair", &[(KeyCode::Enter, Choose)]),
+        bind(FLEET, "Tab", "map, hosts, pairs", &[(KeyCode::Tab, Focus(1)), (KeyCode::BackTab, Focus(-1))]),
+        bind(FLEET, "e", "expand the panel", &[(Char('e'), Expand)]),
+        bind(
+            FLEET,
+            "+ - 0",
+            "zoom in, out, reset",
+            &[
+                (Char('+'), Zoom(Some(-1))),
+                (Char('='), Zoom(Some(-1))),
+                (Char('-'), Zoom(Some(1))),
+                (Char('0'), Zoom(None)),
+            ],
+        ),
+        bind(FLEET, ", .", "previous, next rail", &[(Char(','), NextPort(-1)), (Char('.'), NextPort(1))]),
+        bind(ALWAYS, "t", "next theme", &[(Char('t'), Theme)]),
+        bind(ALWAYS, "Esc", "step back", &[(KeyCode::Esc, Back)]),
+        bind(ALWAYS, "q", "quit, with a summary", &[(Char('q'), Quit)]),
+        bind(ALWAYS, "?", "this list", &[(Char('?'), Help)]),
     ]
 };
 
@@ -204,6 +252,9 @@ pub fn sections(role: Role) -> Vec<Section<'static>> {
 
 pub fn hints(screen: Screen, is_running: bool, role: Role) -> Vec<(&'static str, &'static str)> {
     let own: &[(&str, &str)] = match (screen, role) {
+        (_, Role::Fleet | Role::FleetReplay) => {
+            &[("Enter", "open pair"), ("Tab", "lists"), ("+ -", "zoom"), (", .", "rail")]
+        }
         (Screen::Runs, _) => &[("↑ ↓", "select B"), ("Enter", "mark A")],
         (Screen::Counters, _) => &[("/", "search"), ("m", "moved"), ("Enter", "pin"), ("z", "zero"), (", .", "port")],
         (Screen::Findings, _) => &[("↑ ↓", "select")],
@@ -215,7 +266,9 @@ pub fn hints(screen: Screen, is_running: bool, role: Role) -> Vec<(&'static str,
     let test: &[(&str, &str)] = match (role, is_running) {
         (Role::Test, true) => &[("s", "setup"), ("space", "pause"), ("[ ]", "size"), ("{ }", "QPs")],
         (Role::Test, false) => &[("s", "setup"), ("n", "run anew")],
-        (Role::Replay, _) => &[("space", "pause"), ("[ ]", "seek"), ("p n", "event"), ("< >", "speed")],
+        (Role::Replay | Role::FleetReplay, _) => {
+            &[("space", "pause"), ("[ ]", "seek"), ("p n", "event"), ("< >", "speed")]
+        }
         (Role::Watch, _) => &[("r", "record")],
         _ => &[],
     };
@@ -225,7 +278,7 @@ pub fn hints(screen: Screen, is_running: bool, role: Role) -> Vec<(&'static str,
     } else {
         &[]
     };
-    [own, test, &time, more, &[("?", "help"), ("q", "quit")]].concat()
+    [own, test, if role.is_fleet() { &[] } else { &time }, more, &[("?", "help"), ("q", "quit")]].concat()
 }
 
 #[cfg(test)]
@@ -234,7 +287,7 @@ mod tests {
 
     #[test]
     fn no_key_is_bound_twice() {
-        for role in [Role::Test, Role::Replay] {
+        for role in [Role::Test, Role::Replay, Role::FleetReplay] {
             let codes: Vec<KeyCode> = role.bindings().flat_map(|binding| binding.keys).map(|(code, _)| *code).collect();
             assert_eq!(codes.iter().collect::<std::collections::HashSet<_>>().len(), codes.len());
         }
@@ -242,7 +295,7 @@ mod tests {
 
     #[test]
     fn the_manual_and_the_hints_follow_the_table() {
-        let manual = include_str!("../../../docs/console.md");
+        let manual = [include_str!("../../../docs/console.md"), include_str!("../../../docs/fleet.md")].concat();
         for Binding { label, what, .. } in BINDINGS {
             assert!(manual.contains(&format!("| `{label}` | {what} |")), "{label}");
         }

@@ -1,5 +1,6 @@
 //! The console's loop: events in, frames out, and the runs that keys start and steer.
 
+mod fleet;
 mod form;
 mod keys;
 mod offer;
@@ -62,12 +63,14 @@ use crate::{
 const FRAME: Duration = Duration::from_millis(100);
 /// How many summaries are left in the scrollback.
 const MOST_SUMMARIES: usize = 256;
+const MOST_AT_ONCE: usize = 8192;
 
 pub enum Opening {
     Form(Settings),
     Run(Settings),
     Serving,
     Watching(Wheel),
+    Fleet(Wheel),
     Replay(Box<Replay>),
 }
 
@@ -170,6 +173,10 @@ pub async fn show(opening: Opening, output: &Output, (hub, mut entries): (Hub, E
             runs.wheel = Some(wheel);
             (Role::Watch, Settings::default())
         }
+        Opening::Fleet(wheel) => {
+            runs.wheel = Some(wheel);
+            (Role::Fleet, Settings::default())
+        }
         Opening::Replay(replay) => {
             runs.replay = Some(replay);
             (Role::Replay, Settings::default())
@@ -209,9 +216,8 @@ async fn interact(
             let (root, found) = (runs.sysfs.clone(), found.clone());
             tokio::task::spawn_blocking(move || found.blocking_send(devices::inventory(&root)));
         }
-        while let Some(entry) = entries.try_next() {
-            runs.take(&entry, console);
-        }
+        // A large fleet could otherwise keep the keys waiting for as long as it runs.
+        std::iter::from_fn(|| entries.try_next()).take(MOST_AT_ONCE).for_each(|entry| runs.take(&entry, console));
         // A command that could not even begin is answered like any other command.
         if runs_at_once
             && console.timeline.run == 0
@@ -238,7 +244,7 @@ async fn interact(
                 }
                 Some(entry) = entries.next() => {
                     runs.take(&entry, console);
-                    if (is_slow || !entry.event.is_detail()) && entry.client == 0 {
+                    if (is_slow || !entry.event.is_routine()) && entry.client == 0 {
                         break None;
                     }
                 }

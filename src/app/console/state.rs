@@ -6,6 +6,7 @@ use crossterm::event::{KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKin
 use ratatui::{buffer::Buffer, layout::Rect};
 
 use super::{
+    fleet,
     form::{Form, Wish, edit},
     keys::{self, Action, Role},
     replay::Cue,
@@ -96,6 +97,10 @@ impl Console {
         timelines.filter(|timeline| timeline.is_active()).for_each(|timeline| timeline.now = timeline.now.max(now));
     }
 
+    fn role(&self) -> Role {
+        if self.role == Role::Replay && self.timeline.fleet.is_some() { Role::FleetReplay } else { self.role }
+    }
+
     fn shown_client(&self) -> Option<u64> {
         let clients = self.clients.as_ref()?;
         self.chosen_client.filter(|number| clients.contains_key(number)).or(clients.keys().next_back().copied())
@@ -114,7 +119,7 @@ impl Console {
             is_shown: Some(*number) == shown,
         });
         let (rows, is_server): (Vec<ClientRow<'_>>, bool) = (rows.collect(), self.clients.is_some());
-        let hints = keys::hints(self.view.screen, self.timeline.is_active(), self.role);
+        let hints = keys::hints(self.view.screen, self.timeline.is_active(), self.role());
         work(&Scene {
             timeline: self.shown(),
             view: &self.view,
@@ -133,12 +138,13 @@ impl Console {
         if screen::is_too_small(area, buffer) {
             return;
         }
-        match self.shows_form {
-            true => form::draw(&self.form.scene(&self.traffic), self.view.theme, area, buffer),
-            false => self.with_scene(|scene| screen::draw(scene, area, buffer)),
+        match &self.timeline.fleet {
+            _ if self.shows_form => form::draw(&self.form.scene(&self.traffic), self.view.theme, area, buffer),
+            Some(board) => self.with_scene(|scene| widgets::fleet::draw(scene, board, area, buffer)),
+            None => self.with_scene(|scene| screen::draw(scene, area, buffer)),
         }
         if let Some(scrolled) = self.help {
-            help::draw(&keys::sections(self.role), scrolled, self.view.theme, area, buffer);
+            help::draw(&keys::sections(self.role()), scrolled, self.view.theme, area, buffer);
         }
     }
 
@@ -171,7 +177,7 @@ impl Console {
             }
             return None;
         }
-        self.act(keys::action(key, self.role)?)
+        self.act(keys::action(key, self.role())?)
     }
 
     fn start(&mut self, settings: Settings) -> Option<Effect> {
@@ -206,6 +212,12 @@ impl Console {
     }
 
     fn act(&mut self, action: Action) -> Option<Effect> {
+        if let Some(board) = self.timeline.fleet.as_ref().filter(|_| self.help.is_none()) {
+            let grid = self.with_scene(|scene| widgets::fleet::grid(scene, board, self.area));
+            if fleet::act(action, &mut self.view.fleet, board, &grid) {
+                return None;
+            }
+        }
         let view = &mut self.view;
         match action {
             Action::Quit => return Some(Effect::Quit),
@@ -367,6 +379,16 @@ impl Console {
             MouseEventKind::Down(MouseButton::Left) | MouseEventKind::Drag(MouseButton::Left) => None,
             _ => return,
         };
+        if let Some(board) = self.timeline.fleet.as_ref().filter(|_| self.help.is_none()) {
+            let pair =
+                self.with_scene(|scene| widgets::fleet::grid(scene, board, self.area).pair_at((column, row).into()));
+            match (wheel, pair.filter(|_| !self.view.fleet.shows_pair)) {
+                (Some(rows), _) => drop(self.act(Action::Scroll(rows))),
+                (None, Some(pair)) => (self.view.fleet.cursor, self.view.fleet.focus) = (pair, Default::default()),
+                (None, None) => {}
+            }
+            return;
+        }
         let under = self.panels().into_iter().find(|(_, area)| area.contains((column, row).into()));
         let time_area = under.and_then(|(panel, area)| panel.time_area(area)).filter(|area| area.width > 1);
         match (wheel, time_area) {

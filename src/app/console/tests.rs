@@ -20,6 +20,7 @@ use crate::{
     failure::Failure,
     timeline::{
         event::{Reading, Whose},
+        fleet::{Absence, News, Pair, Pattern, tests::survey},
         inventory::{GidFacts, PortFacts},
         synthetic::{self, Player},
     },
@@ -125,7 +126,50 @@ fn every_screen_looks_as_it_did() {
     }
 }
 
+/// A bad host, a bad path, a pair that fails, and a host that was lost.
+fn fleet(hosts: usize, palette: Palette) -> Console {
+    let mut console = Console::new(
+        Form::new(Settings::default(), "/nonexistent".into()),
+        Theme { palette, has_braille: true },
+        Role::Fleet,
+    );
+    let gbps = |pair: Pair, _| match pair.ends().map(|host| usize::from(host) * 8 / hosts) {
+        _ if usize::from(pair.from) == hosts / 2 => 97.0,
+        _ if pair.ends() == [1, 6] => 0.0,
+        [2, 7] if pair.to % 8 == 7 => 290.0,
+        _ => 392.0 - f64::from((pair.from * 7 + pair.to * 3) % 11),
+    };
+    let mut tell = |news: News| {
+        console.apply(&Entry {
+            at: Duration::ZERO,
+            time: std::time::SystemTime::UNIX_EPOCH,
+            client: 0,
+            event: Event::Fleet(news),
+        })
+    };
+    survey(hosts, Pattern::AllPairs, gbps, &mut tell);
+    tell(News::Absent(3, Absence::Lost, "it closed the connection".into()));
+    console
+}
+
+#[test]
+fn a_fleet_looks_as_it_did() {
+    let mut frames = Vec::new();
+    for (hosts, palette, width, height) in
+        [(8, Palette::Dark, 80, 24), (8, Palette::Mono, 160, 50), (200, Palette::Mono, 80, 24)]
+    {
+        let mut console = fleet(hosts, palette);
+        frames.push(frame(&mut console, width, height));
+        press(&mut console, "jjjjl++++");
+        frames.extend((hosts > 8).then(|| frame(&mut console, width, height)));
+        console.press(KeyCode::Enter.into());
+        frames.extend((width == 80).then(|| frame(&mut console, width, height)));
+    }
+    insta::assert_snapshot!("fleet", frames.iter().map(text).collect::<Vec<_>>().join("\n"));
+}
+
 thread_local! {
+    static FLEETS: std::cell::RefCell<[Console; 3]> = [fleet(2, Palette::Dark), fleet(9, Palette::Mono), fleet(90, Palette::Dark)].into();
     static CONSOLES: std::cell::RefCell<[Console; 7]> = [
         watching(Palette::Dark),
         empty(Palette::Dark, false),
@@ -140,6 +184,24 @@ thread_local! {
 
 proptest! {
     #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(18515), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn a_fleet_draws_at_any_size(
+        which in 0..3usize,
+        (width, height) in prop_oneof![(1..45u16, 1..14u16), (1..260u16, 1..80u16)],
+        keys in "[-+0ehlHLjkJK,.]{0,8}",
+        last in prop::sample::select(vec![KeyCode::Tab, KeyCode::Enter, KeyCode::Esc]),
+        (column, row) in (0..260u16, 0..80u16),
+    ) {
+        FLEETS.with_borrow_mut(|consoles| {
+            let console = &mut consoles[which];
+            assert!(!text(&frame(console, width, height)).trim().is_empty());
+            console.point(MouseEvent { kind: MouseEventKind::Down(MouseButton::Left), column, row, modifiers: KeyModifiers::NONE });
+            press(console, &keys);
+            console.press(last.into());
+            frame(console, width, height);
+        });
+    }
 
     #[test]
     fn every_screen_draws_at_any_size(

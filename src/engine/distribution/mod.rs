@@ -118,7 +118,7 @@ pub struct Distribution {
 }
 
 /// The figures that every report gives, in nanoseconds.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Summary {
     pub min: u64,
     pub p50: u64,

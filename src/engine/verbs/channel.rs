@@ -86,9 +86,9 @@ impl Channel {
         result.map_err(|error| failed_post(error, &self.place))
     }
 
-    /// Sends a number on one lane, outside the test's own traffic, with `padding` bytes of payload.
-    pub fn send_word(&mut self, lane: usize, word: u32, padding: u32) -> Result<()> {
-        let posted = self.senders[lane].send(padding, Some(word), Ticket { lane: 0, messages: 0, stamp: 0 }.into());
+    /// Sends a number on the first lane, outside the test's own traffic.
+    pub fn send_word(&mut self, word: u32) -> Result<()> {
+        let posted = self.senders[0].send(0, Some(word), Ticket { lane: 0, messages: 0, stamp: 0 }.into());
         self.posted(posted)?;
         let (deadline, mut sent) = (Instant::now() + Duration::from_secs(1), false);
         while !sent && Instant::now() < deadline {

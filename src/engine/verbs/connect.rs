@@ -24,6 +24,7 @@ use crate::{
         endpoint::{interface_of, source_toward},
         keys::{Keys, LaneKey},
         plan::{Connection, Side, Verb},
+        transport::Ticket,
         worker::Assignment,
     },
     failure::{Cause, Failure, Result},
@@ -115,12 +116,21 @@ impl Link {
                 }
                 Ok(Vec::new())
             }
-            (None, Some(server)) if plan.rdma_cm && job.side == Side::Client => self.dial(job, server, reads),
+            (None, Some(server)) if plan.rdma_cm && job.side == Side::Client => self.dial(job, server, reads, peer),
             (None, _) => Ok(Vec::new()),
         }
     }
 
-    fn dial(&mut self, job: &Assignment, server: SocketAddr, reads: u8) -> Result<Vec<DatagramPeer>> {
+    /// perftest's UD server learns its client's address from one message on each QP, and accepts no other QP before it.
+    fn introduce(&self, job: &Assignment, lane: usize, peer: &DatagramPeer) -> io::Result<Sender> {
+        let way = Way::Datagrams { address: self.domain.address(peer.route)?, qpn: peer.qpn, qkey: cm::QKEY };
+        let (target, source) = (Target { address: 0, rkey: 0, way }, self.buffers.lanes[lane][0].clone());
+        let mut sender = Sender::new(self.qps[lane].clone(), source, target, self.shape(job));
+        let aside = Ticket { lane: 0, messages: 0, stamp: 0 };
+        sender.send(job.plan.size.min(4), Some(self.keys.lanes[lane].qpn), aside.into()).map(|()| sender)
+    }
+
+    fn dial(&mut self, job: &Assignment, server: SocketAddr, reads: u8, keys: &Keys) -> Result<Vec<DatagramPeer>> {
         let (path, is_datagram) = (&job.plan.path, job.plan.connection == Connection::Ud);
         let source = self.port.endpoint.address.filter(|source: &IpAddr| source.is_ipv4() == server.is_ipv4());
         let (mut ids, mut peers, mut refusals) = (Vec::new(), Vec::new(), 0);
@@ -139,6 +149,12 @@ impl Link {
             }
             match id.connect(qp, reads, path) {
                 Ok(peer) => {
+                    // Only perftest connects before it has told its QPs' numbers.
+                    let is_awaited = job.plan.posts(Side::Server) && keys.lanes.iter().all(|key| key.qpn == 0);
+                    if let Some(peer) = peer.as_ref().filter(|_| is_awaited) {
+                        let sender = self.introduce(job, ids.len(), peer).map_err(|error| self.failed(error, keys))?;
+                        self.ties.push(Box::new(sender));
+                    }
                     peers.extend(peer);
                     ids.push(id);
                 }
@@ -151,6 +167,18 @@ impl Link {
         }
         self.ties.push(Box::new(ids));
         Ok(peers)
+    }
+
+    fn shape(&self, job: &Assignment) -> Shape {
+        let plan = &job.plan;
+        Shape {
+            operation: operation(plan),
+            size: plan.posted_size(),
+            inline: plan.posted_size() <= self.inline_limit,
+            walk: job.layout.walk(plan.size),
+            list: plan.post_list as usize,
+            lists_walk: plan.verify || plan.test.is_raw(),
+        }
     }
 
     /// Points the requests at the peer's memory. `resolved` is what `connect` returned.
@@ -169,14 +197,7 @@ impl Link {
         let address = is_addressed
             .then(|| self.domain.address(resolved.first().map_or_else(|| self.route(job, peer), |found| found.route)));
         let address = address.transpose().map_err(|error| self.failed(error, peer))?;
-        let shape = Shape {
-            operation: operation(plan),
-            size: plan.posted_size(),
-            inline: plan.posted_size() <= self.inline_limit,
-            walk: layout.walk(plan.size),
-            list: plan.post_list as usize,
-            lists_walk: plan.verify || plan.test.is_raw(),
-        };
+        let shape = self.shape(job);
         let senders = self.qps.iter().zip(partners(job, peer)).enumerate().filter(|(_, (qp, _))| qp.kind.sends());
         let senders = senders.map(|(lane, (qp, key))| {
             let qpn = resolved.get(lane).map_or(key.qpn, |found| found.qpn);

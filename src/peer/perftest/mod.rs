@@ -174,11 +174,8 @@ impl Stock {
         let unknown: Vec<Keys> = crew.keys.iter().map(listener).collect();
         crew.connect(&unknown).await?;
         if plan.connection == Connection::Ud && is_client {
-            // A UD send needs no key, and the server may be waiting for a first one.
+            // A UD send needs no key.
             crew.aim(&unknown, Vec::new()).await?;
-            if plan.posts(Side::Server) {
-                crew.greet(vec![Introduction::IntroduceQps; unknown.len()]).await?;
-            }
         }
         self.barrier(PATIENCE).await
     }

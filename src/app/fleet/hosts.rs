@@ -1,0 +1,196 @@
+//! Host lists: `a,b:18600`, Slurm's `node[01-64]`, and files of them.
+
+use std::{
+    collections::HashSet,
+    net::{IpAddr, SocketAddr},
+    path::Path,
+};
+
+use crate::{
+    app::request::read_typed_file,
+    failure::{Failure, Result},
+    text::Text,
+    timeline::fleet::MOST_HOSTS,
+};
+
+const LONGEST_NAME: usize = 253;
+/// Room for a file that names each host once for each of its cores.
+const MOST_MENTIONS: usize = 1 << 20;
+
+/// Its name is letters, digits, `.`, `_` and `-`, or an IP address, and never starts with `-`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Member {
+    pub spelling: Text,
+    pub name: Text,
+    pub port: u16,
+}
+
+type Fault<T> = std::result::Result<T, String>;
+
+/// `01-03,7` gives `01`, `02`, `03` and `7`.
+fn numbers(ranges: &str) -> Fault<Vec<String>> {
+    let mut all = Vec::new();
+    for range in ranges.split(',').map(str::trim) {
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        let bounds = first.parse::<u32>().ok().zip(last.parse::<u32>().ok()).filter(|(first, last)| first <= last);
+        let (from, to) =
+            bounds.filter(|_| first.len() < 16).ok_or_else(|| format!("[{range}] is no rising range of numbers"))?;
+        if all.len() + (to - from) as usize >= MOST_HOSTS {
+            return Err(too_many());
+        }
+        all.extend((from..=to).map(|number| format!("{number:00$}", first.len())));
+    }
+    Ok(all)
+}
+
+fn too_many() -> String {
+    format!("it has more than {MOST_HOSTS} hosts")
+}
+
+fn expand(word: &str) -> Fault<Vec<String>> {
+    let (mut names, mut rest) = (vec![String::new()], word);
+    while let Some((head, tail)) = rest.split_once('[').filter(|_| word.parse::<SocketAddr>().is_err()) {
+        let (ranges, tail) = tail.split_once(']').ok_or_else(|| format!("{word} has a [ without its ]"))?;
+        let numbers = numbers(ranges)?;
+        if names.len() * numbers.len() > MOST_HOSTS {
+            return Err(too_many());
+        } else if names[0].len() + head.len() > LONGEST_NAME {
+            return Err(format!("a name has more than {LONGEST_NAME} characters"));
+        }
+        names =
+            names.iter().flat_map(|name| numbers.iter().map(move |number| format!("{name}{head}{number}"))).collect();
+        rest = tail;
+    }
+    if rest.len() > LONGEST_NAME {
+        return Err(format!("a name has more than {LONGEST_NAME} characters"));
+    }
+    Ok(names.into_iter().map(|name| name + rest).collect())
+}
+
+fn member(spelling: &str, usual_port: u16) -> Fault<Member> {
+    let (name, port) = match (spelling.parse::<IpAddr>(), spelling.parse::<SocketAddr>(), spelling.split_once(':')) {
+        (Ok(address), ..) => (address.to_string(), None),
+        (_, Ok(address), _) => (address.ip().to_string(), Some(address.port())),
+        (.., parts) => {
+            let (name, port) = parts.map_or((spelling, None), |(name, port)| (name, Some(port)));
+            let is_sound = name.starts_with(|c: char| c.is_ascii_alphanumeric())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+            let port = port.map(str::parse).transpose().ok().filter(|_| is_sound);
+            (name.to_lowercase(), port.ok_or_else(|| format!("{spelling} is no host name, address or host:port"))?)
+        }
+    };
+    if let Some(port) = port.filter(|port| *port < 1024) {
+        return Err(format!(
+            "{spelling} may be a port or MPICH's count of processes; write `slots={port}`, or a port above 1023"
+        ));
+    }
+    Ok(Member { spelling: spelling.into(), name: name.into(), port: port.unwrap_or(usual_port) })
+}
+
+/// The words of a line that name hosts. What launchers put behind a host, such as `slots=4` or `4`, is passed over.
+fn words(line: &str) -> impl Iterator<Item = &str> {
+    let (mut is_in_range, line) = (false, line.split('#').next().unwrap_or(""));
+    let hosts =
+        line.split_once('=').map_or(line, |(head, _)| head.trim_end().trim_end_matches(|c: char| !c.is_whitespace()));
+    let ends_word = move |c: char| {
+        is_in_range = c == '[' || (is_in_range && c != ']');
+        !is_in_range && (c == ',' || c.is_whitespace())
+    };
+    let all = hosts.split(ends_word).filter(|word| !word.is_empty()).enumerate();
+    all.filter(|(place, word)| *place == 0 || word.parse::<u32>().is_err()).map(|(_, word)| word)
+}
+
+fn parse(text: &str, usual_port: u16) -> Fault<Vec<Member>> {
+    let (mut members, mut seen, mut mentions) = (Vec::new(), HashSet::new(), 0);
+    for (index, line) in text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
+        let place = |why: String| {
+            if text.trim_end().contains(['\n', '\r']) { format!("line {}: {why}", index + 1) } else { why }
+        };
+        if words(line).next().is_none() && line.split('#').next().is_some_and(|line| line.contains('=')) {
+            return Err(place("a setting stands before any host".into()));
+        }
+        for word in words(line) {
+            for spelling in expand(word).map_err(place)? {
+                let member = member(&spelling, usual_port).map_err(place)?;
+                members.extend(seen.insert((member.name.clone(), member.port)).then_some(member));
+                mentions += 1;
+                if members.len() > MOST_HOSTS || mentions > MOST_MENTIONS {
+                    return Err(too_many());
+                }
+            }
+        }
+    }
+    if members.len() < 2 {
+        Err(format!("it has {} host(s), and a fleet needs two", members.len()))
+    } else {
+        Ok(members)
+    }
+}
+
+/// In the order of their first mention.
+pub fn list(given: &str, usual_port: u16) -> Result<Vec<Member>> {
+    let (text, what) = match given.strip_prefix('@') {
+        Some(path) => (read_typed_file(Path::new(path)), path),
+        None => (Ok(given.to_owned()), "the host list"),
+    };
+    text.and_then(|text| parse(&text, usual_port)).map_err(|why| {
+        let hint = "Write a,b:18600 or node[01-64], or give @FILE, in UTF-8, with a host on each line.";
+        Failure::usage(format!("cannot use {what}: {why}"), hint)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(text: &str) -> Fault<String> {
+        parse(text, 18515)
+            .map(|all| all.iter().map(|host| format!("{}:{}", host.name, host.port)).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn lists_and_ranges_expand() {
+        assert_eq!(names("a,b:18600, A:18515").unwrap(), "a:18515 b:18600");
+        assert_eq!(names("n[09-10,7]-ib:2000,x").unwrap(), "n09-ib:2000 n10-ib:2000 n7-ib:2000 x:18515");
+        assert_eq!(names("r[1-2]n[1-2]").unwrap(), "r1n1:18515 r1n2:18515 r2n1:18515 r2n2:18515");
+        assert_eq!(
+            names("fd00::1,[fd00::2]:2000,192.0.2.[1-1]").unwrap(),
+            "fd00::1:18515 fd00::2:2000 192.0.2.1:18515"
+        );
+    }
+
+    #[test]
+    fn a_file_as_users_save_it_gives_the_same_list() {
+        let files = [
+            "\u{feff}# rack 1\r\n\r\na slots=4\r\n\tb  slots = 4 max_slots=8 # spare\r\na\r\n",
+            "a\ra\rb\rb",
+            "a 4\nb 4\n",
+            "a, b,\n",
+        ];
+        files.iter().for_each(|file| assert_eq!(names(file).unwrap(), "a:18515 b:18515", "{file:?}"));
+        assert!(names("a\nb:4\n").unwrap_err().starts_with("line 2: b:4 may be a port"));
+    }
+
+    #[test]
+    fn a_name_is_never_an_option_or_a_command_and_a_list_is_never_huge() {
+        let bad = [
+            "-oProxyCommand=x",
+            "-F",
+            "--x",
+            "a;id",
+            "$(id)",
+            "`id`",
+            "u@h",
+            "a|b",
+            "a/b",
+            "a\u{1b}b",
+            "é",
+            "a:",
+            "+n0",
+        ];
+        let huge = ["n[1-99999999]", "n[0-4294967295]", "a[1-99]b[1-99]", "n[2-1]", "n[1", "n[]"];
+        for word in bad.iter().chain(&huge) {
+            assert!(names(&format!("good\n{word}\nfine")).is_err(), "{word}");
+        }
+    }
+}

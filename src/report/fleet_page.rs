@@ -1,0 +1,82 @@
+//! The part of the HTML page that shows a fleet: for each rail, a heat map and the worst hosts and pairs.
+
+use html_escape::encode_text as escaped;
+
+use super::{fleet, html::table};
+use crate::timeline::fleet::{Board, Grade, Verdict};
+
+const MOST_BLOCKS: usize = 128;
+/// Up to this many hosts, each has its name on the map, and each pair its own tooltip.
+const MOST_NAMED: usize = 64;
+const MOST_ROWS: usize = 20;
+const SIDE: f64 = 760.0;
+const MARGIN: f64 = 120.0;
+
+fn class(grade: Grade) -> &'static str {
+    ["failed", "bad", "c", "fair", "d"][grade as usize]
+}
+
+fn map(board: &Board, rail: usize, verdict: &Verdict) -> String {
+    let (roster, per) = (&board.roster, board.hosts().div_ceil(MOST_BLOCKS).max(1));
+    let blocks = board.hosts().div_ceil(per);
+    let side = (SIDE / blocks as f64).min(56.0);
+    let (at, gap) = (|block: usize| MARGIN + block as f64 * side, if side > 8.0 { 1.0 } else { 0.0 });
+    let mut svg = format!("<svg class=\"map\" viewBox=\"0 0 1000 {:.0}\" role=\"img\">", at(blocks));
+    for block in (0..blocks).step_by(blocks.div_ceil(MOST_NAMED).max(1)) {
+        let (name, middle, edge) = (escaped(roster.name((block * per) as u16)), at(block) + side / 2.0, MARGIN - 6.0);
+        svg += &format!(
+            "<text class=\"y\" x=\"{edge}\" y=\"{middle:.1}\">{name}</text>\
+             <text transform=\"translate({:.1} {edge}) rotate(-90)\">{name}</text>",
+            middle + 4.0
+        );
+    }
+    for (row, column) in (0..blocks).flat_map(|row| (0..blocks).map(move |column| (row, column))) {
+        let Some(worst) = board.worst_of(rail, row * per..(row + 1) * per, column * per..(column + 1) * per) else {
+            continue;
+        };
+        let grade = verdict.grade_of(worst.standing);
+        let words = format!("{}: {}", roster.route(worst.pair), roster.show_cell(worst.cell));
+        let tip = if blocks <= MOST_NAMED || grade.is_outlier() {
+            format!("<title>{}</title>", escaped(&words))
+        } else {
+            String::new()
+        };
+        let (x, y, size) = (at(column), at(row), side - gap);
+        svg += &format!(
+            "<rect class=\"{}\" x=\"{x:.1}\" y=\"{y:.1}\" width=\"{size:.1}\" height=\"{size:.1}\">{tip}</rect>",
+            class(grade)
+        );
+    }
+    svg + "</svg>\n"
+}
+
+pub fn sections(board: &Board) -> String {
+    let legend = [
+        (Grade::Good, "typical"),
+        (Grade::Fair, "fair"),
+        (Grade::Slow, "slow"),
+        (Grade::Bad, "bad"),
+        (Grade::Failed, "failed"),
+    ]
+    .map(|(grade, word)| format!("<span class=\"{}\">■ {word}</span>", class(grade)))
+    .concat();
+    let section = |rail: usize| {
+        let verdict = board.verdict(rail)?;
+        let hosts =
+            verdict.hosts.iter().enumerate().take_while(|(place, host)| *place < MOST_ROWS || !host.word().is_empty());
+        let pairs = verdict.pairs.iter().take(MOST_ROWS).map(|pair| fleet::pair_cells(board, rail, pair));
+        Some(format!(
+            "<h2>{}{legend}</h2><p>{}. Rows send, and columns receive.</p>\n{}{}{}",
+            escaped(&*board.rails[rail].name),
+            fleet::headline(board, verdict),
+            map(board, rail, verdict),
+            table(
+                "Worst hosts",
+                ["host", "sending", "receiving", "verdict"],
+                hosts.map(|(_, host)| fleet::host_cells(board, rail, host))
+            ),
+            table("Worst pairs", ["pair", "in its round", "alone", "verdict"], pairs),
+        ))
+    };
+    (0..board.rails.len()).filter_map(section).collect()
+}
