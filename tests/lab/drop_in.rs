@@ -62,9 +62,11 @@ fn meet(server: &str, client: &str, options: &str) -> [Ran; 2] {
             SITE.client_device, listener.port, SITE.address
         );
         let client: Ran = Command::new("sh").args(["-c", &on_core(1, &line)]).output().unwrap().into();
-        // Its failed calibration may leave the server waiting.
-        let is_calibrated = !client.err.contains(UNCALIBRATED);
-        is_calibrated.then(|| [listener.finish(), client]).filter(|[server, _]| !server.err.contains(UNCALIBRATED))
+        // A failed calibration may leave the server waiting.
+        let is_clocks_fault = |end: &Ran| end.code != 0 && end.err.contains(UNCALIBRATED);
+        let ends = (!is_clocks_fault(&client)).then(|| [listener.finish(), client])?;
+        let is_uncalibrated = ends.iter().any(|end| end.err.contains(UNCALIBRATED));
+        (!is_uncalibrated || ends.iter().all(|end| end.code == 0)).then_some(ends)
     };
     let ends = std::iter::repeat_with(attempt).take(4).flatten().next().expect("perftest never calibrated its clock");
     for end in &ends {

@@ -42,7 +42,7 @@ fn list(
     let Some(longest) = rows.iter().map(|(_, row)| row.0.chars().count()).max() else {
         return placeholder(buffer, inside, "No result yet", theme);
     };
-    let width = longest.min(usize::from(inside.width).saturating_sub(heading.len() + 3));
+    let width = longest.min(usize::from(inside.width).saturating_sub(heading.len() + 8));
     let line = |(place, (name, figures, word, (glyph, style))): (usize, Row)| {
         Line::from(vec![
             Span::styled(format!("{glyph} "), style),
@@ -72,7 +72,8 @@ pub fn hosts(board: &Board, view: &FleetView, frame: Frame<'_>) {
 }
 
 pub fn pairs(board: &Board, view: &FleetView, frame: Frame<'_>) {
-    let (theme, rail, is_wide) = (frame.theme, view.rail(board), frame.area.width >= 56);
+    let longest = board.roster.hosts.iter().map(|name| name.len()).max().unwrap_or(0);
+    let (theme, rail, is_wide) = (frame.theme, view.rail(board), usize::from(frame.area.width) >= 2 * longest + 44);
     let (verdict, roster) = (board.verdict(rail), &board.roster);
     let rows = verdict.iter().flat_map(|verdict| &verdict.pairs).map(|standing| {
         let alone = if is_wide {
