@@ -60,6 +60,14 @@ fn mpirun_launches_eight_hosts_and_the_slow_one_is_named() {
 }
 
 #[test]
+fn reads_go_from_the_host_that_holds_the_data() {
+    let script = format!("{SLOW_N5}; $R fleet read-bw {TEST} --hosts 'n[3-5]' --launch ssh");
+    let Some(ran) = in_cluster("ip", &script) else { return };
+    assert!(ran.out.contains("n5 is slow at sending"), "{}", ran.out);
+    assert_eq!((measured(&ran).len(), &ran.lines("rail")[0]["complete"]), (6, &json!(true)));
+}
+
+#[test]
 fn srun_launches_the_jobs_nodes_and_the_slow_one_is_named() {
     let script = format!("{SLOW_N5}; start_slurm; salloc -N8 $R fleet {TEST} --launch srun");
     in_cluster("slurmctld slurmd srun", &script).iter().for_each(assert_names_n5);
@@ -112,12 +120,14 @@ fn the_other_patterns_and_latency_run_on_hosts_that_serve() {
         "echo a shared secret >/run/token; for n in 1 2 3 4; do on n$n $R serve --token-file /run/token >/run/log$n & done
         until [[ $(cat /run/log? | wc -l) == 4 ]]; do sleep 0.05; done
         for pattern in ring bisection many-to-one; do $R fleet {TEST} --hosts 'n[1-4]' --token-file /run/token --pattern $pattern; done
+        $R fleet {TEST} --hosts n1,n2,198.51.100.2 --token-file /run/token
         $R fleet read-lat -d tcp -e -n 20 --hosts n1,n2 --token-file /run/token --json --max-p99 1ns; code=$?
         pkill -x rdmascope; (exit $code)"
     );
     let Some(ran) = in_cluster("ip", &script) else { return };
     let counts: Vec<Value> = ran.lines("rail").iter().map(|rail| rail["pairs"].clone()).collect();
-    assert_eq!((ran.code, counts), (3, [8, 4, 3, 2].map(Value::from).into()), "{}", ran.err);
+    assert_eq!((ran.code, counts), (3, [8, 4, 3, 2, 2].map(Value::from).into()), "{}", ran.err);
+    assert!(ran.out.contains("it is n2 under another name"));
     let (first, last) = (ran.lines("pair").remove(0), ran.lines("pair").pop().unwrap());
     assert!(number(&first["from_counters"]["statistics/tx_bytes"]) > 0.0, "{first}");
     assert!(

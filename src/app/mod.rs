@@ -123,6 +123,8 @@ impl Cli {
             (self.profile.is_some() && !is_test && !is_fleet, "--profile", "`run`, `fleet`, or `rdmascope` alone"),
             (record.is_some() && !is_live && !is_fleet, "--record", "`run`, `watch` or `fleet`"),
             (self.output.interval.is_some() && is_fleet, "--interval", "`run` or `watch`"),
+            (!self.output.counters.is_empty() && is_fleet, "-W", "`run` or `watch`"),
+            (self.output.sysfs_root.as_os_str() != "/sys" && is_fleet, "--sysfs-root", "each host's `serve`"),
             (
                 metrics.is_some() && !is_live && !matches!(self.command, Some(Action::Serve(_))),
                 "--metrics",

@@ -61,11 +61,15 @@ pub fn of_rail(board: &Board, index: usize) -> Vec<Finding> {
             Cell::Untested => "not retested".to_owned(),
             cell => format!("{} alone", roster.show_cell(cell)),
         };
+        let is_cleared = |role: usize| {
+            verdict.hosts.iter().any(|host| host.host == path.pair.ends()[role] && host.roles[role].can_be_judged())
+        };
+        let ends = if is_cleared(0) && is_cleared(1) { "and neither host is" } else { "or else one of its ends" };
         let others = format!("{} such paths in all", verdict.bad_paths);
         findings.push(subject(roster, path.pair.from, Some(&rail.name)).finds(
             "bad-path",
             if path.cell == Cell::Failed { Crit } else { Warn },
-            format!("The path {} on {} is bad, and neither host is.", roster.route(path.pair), rail.name),
+            format!("The path {} on {} is bad, {ends}.", roster.route(path.pair), rail.name),
             format!("{} in its round, {alone}, where {typical} is typical; {others}", roster.show_cell(path.cell)),
             "Trace the route between the two, and read the counters of the switches on it.",
         ));

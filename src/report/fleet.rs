@@ -96,6 +96,7 @@ pub fn rails(board: &Board) -> impl Iterator<Item = Object> {
         let path = |standing: &PairStanding| json!({ "from": roster.name(standing.pair.from), "to": roster.name(standing.pair.to) });
         let fields = json!({
             "rail": board.rails[rail].name,
+            "complete": board.rails[rail].is_complete,
             "pairs": verdict.measured,
             "failed": verdict.failed,
             "outliers": verdict.outliers,
@@ -109,10 +110,11 @@ pub fn rails(board: &Board) -> impl Iterator<Item = Object> {
     })
 }
 
-pub fn headline(board: &Board, verdict: &Verdict) -> String {
+pub fn headline(board: &Board, rail: usize, verdict: &Verdict) -> String {
     let typical = board.roster.show_cell(verdict.typical.map_or(Cell::Untested, Cell::Score));
+    let state = if board.rails[rail].is_complete { "" } else { "cut short after " };
     format!(
-        "{} pairs, typically {typical}; {} outliers, of which {} failed",
+        "{state}{} pairs, typically {typical}; {} outliers, of which {} failed",
         verdict.measured, verdict.outliers, verdict.failed
     )
 }
@@ -147,7 +149,7 @@ pub fn summary(board: &Board) -> String {
             let alone = if alone == "-" { String::new() } else { format!(", alone {alone}") };
             ("pair", format!("{route}  {first}{alone}  {word}").trim_end().to_owned())
         });
-        let heading = format!("\n{}: {}. The worst:", board.rails[rail].name, headline(board, verdict));
+        let heading = format!("\n{}: {}. The worst:", board.rails[rail].name, headline(board, rail, verdict));
         plain::block(&heading, hosts.chain(pairs))
     };
     verdicts(board).filter(|(_, verdict)| verdict.measured > 0).map(of_rail).collect()

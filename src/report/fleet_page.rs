@@ -68,7 +68,7 @@ pub fn sections(board: &Board) -> String {
         Some(format!(
             "<h2>{}{legend}</h2><p>{}. Rows send, and columns receive.</p>\n{}{}{}",
             escaped(&*board.rails[rail].name),
-            fleet::headline(board, verdict),
+            fleet::headline(board, rail, verdict),
             map(board, rail, verdict),
             table(
                 "Worst hosts",

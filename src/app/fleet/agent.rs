@@ -21,7 +21,7 @@ use crate::{
         placement::Placement,
         plan::{Length, Side},
     },
-    failure::{Failure, Result},
+    failure::{Cause, Failure, Result},
     peer::{Adapter, Gate, Hands, Order, Target, Token},
     text::Text,
     timeline::{
@@ -83,6 +83,10 @@ async fn report_of(request: Request, gate: Gate) -> Report {
         for entry in conclusions.take(entry) {
             match entry.event {
                 Event::Ended(result) => (report.figures, report.latency) = (result.total, result.latency.summary()),
+                Event::Failed(failure) if failure.cause == Cause::NoContact => {
+                    let hint = "The coordinator reaches that agent, so check the route and the firewall between the two hosts.";
+                    report.failure = Some(Failure { hint: hint.into(), ..failure });
+                }
                 Event::Failed(failure) => report.failure = Some(failure),
                 Event::Observed(whose, seen) => {
                     seen.ports.iter().for_each(|port| add_rises(&mut report.ends[whose as usize], port))

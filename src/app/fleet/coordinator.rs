@@ -20,13 +20,13 @@ use crate::{
         hub::Hub,
     },
     diagnosis::fleet_rules,
-    engine::plan::Carrier,
+    engine::plan::{Carrier, Direction, Verb},
     failure::{Cause, Failure, Result},
     peer::{Adapter, Agent, Order, Target, Word},
     timeline::{
-        event::Event,
+        event::{Event, NoticeKind},
         finding::Finding,
-        fleet::{Absence, Board, Host, News, Pair, PairResult, Report, Roster},
+        fleet::{Absence, Board, Host, News, Pair, PairResult, Pattern, Report, Roster, Verdict},
     },
 };
 
@@ -41,6 +41,8 @@ struct Coordinator<'a> {
     hub: &'a Hub,
     board: Board,
     agents: Vec<Option<Agent>>,
+    /// Second connections to one agent. Closing one would dismiss it.
+    twins: Vec<Agent>,
     words: mpsc::Receiver<(Host, Word)>,
     /// Rails whose findings have been told.
     judged: usize,
@@ -55,13 +57,15 @@ pub fn start(mut mission: Mission, hub: Hub) -> Wheel {
         let roster = Arc::new(Roster { plan: mission.order.plan.clone(), pattern: mission.pattern, hosts });
         hub.feed.send(Event::Asked(Arc::new(mission.intent.clone())));
         hub.feed.send(Event::Fleet(News::Planned(roster.clone())));
-        let launched = mission.job.take().map(|job| Launched::start(job, &mission.members, &mission.token));
+        let launched =
+            mission.job.take().map(|job| Launched::start(job, &mission.members, &mission.token, hub.feed.clone()));
         let (mouth, words) = mpsc::channel(64);
         let mut coordinator = Coordinator {
             mission: &mission,
             hub: &hub,
             board: Board::new(roster, false),
             agents: mission.members.iter().map(|_| None).collect(),
+            twins: Vec::new(),
             words,
             judged: 0,
             failed: (0, None),
@@ -154,6 +158,21 @@ impl Coordinator<'_> {
         }
     }
 
+    /// A host that is listed under two names would be tested against itself.
+    fn set_twins_aside(&mut self) {
+        let mut seen = HashMap::new();
+        for (host, member) in (0..).zip(&self.mission.members) {
+            let slot = &mut self.agents[usize::from(host)];
+            let first = slot.as_ref().map(|agent| *seen.entry((agent.address, member.port)).or_insert(member));
+            if let Some(first) = first.filter(|first| *first != member) {
+                self.twins.extend(slot.take());
+                let why =
+                    Failure::setup(format!("it is {} under another name", first.spelling), "List each host once.");
+                self.mark(host, Absence::Unreachable, &why);
+            }
+        }
+    }
+
     /// Each rail, with the hosts that are on it.
     fn chart(&mut self) -> Result<Vec<(Rail, Vec<Host>)>> {
         if self.agents.iter().flatten().count() < 2 {
@@ -177,6 +196,11 @@ impl Coordinator<'_> {
                     }
                 }
             }
+            if self.mission.pattern == Pattern::ManyToOne && hosts.first() != Some(&0) {
+                let message =
+                    format!("{}, which all would send to, is absent on {}", self.board.roster.name(0), rail.name);
+                return Err(Failure::setup(message, "Put another host first in the list."));
+            }
             charted.push((rail, hosts));
         }
         let rounds = charted.iter().map(|(_, hosts)| self.mission.pattern.rounds(hosts.len()) as u32).sum();
@@ -191,30 +215,42 @@ impl Coordinator<'_> {
 
     async fn survey(&mut self, launched: Option<&Launched>, words: mpsc::Sender<(Host, Word)>) -> Result<()> {
         self.enlist(launched, words).await;
-        let (pattern, mut number) = (self.mission.pattern, 0);
-        for (index, (rail, hosts)) in (0..).zip(self.chart()?) {
-            for round in 0..pattern.rounds(hosts.len()) {
-                number += 1;
+        self.set_twins_aside();
+        let (pattern, mut earlier) = (self.mission.pattern, 0);
+        'rails: for (index, (rail, hosts)) in (0..).zip(self.chart()?) {
+            let (first, rounds) = (earlier + 1, pattern.rounds(hosts.len()));
+            earlier += rounds as u32;
+            for (round, number) in (0..rounds).zip(first..) {
+                let is_hopeless = |verdict: &Verdict| verdict.failed >= 8 && verdict.typical.is_none();
+                if round == 2 && self.board.verdict(index.into()).is_some_and(is_hopeless) {
+                    let message = format!("Giving {} up, since every pair of its first two rounds failed.", rail.name);
+                    self.hub.feed.notice(NoticeKind::Note, message);
+                    continue 'rails;
+                }
                 self.tell(News::Round { rail: index, number });
                 self.measure(&rail, index, pattern.round(&hosts, round), Some(number)).await;
-                // The plan itself is at fault, most likely.
-                if number == 2
-                    && self.board.verdict(0).is_some_and(|verdict| verdict.failed >= 8 && verdict.typical.is_none())
-                {
-                    return Ok(());
-                }
+            }
+            if rounds == 0 {
+                continue;
             }
             let verdict = self.board.verdict(index.into()).filter(|verdict| verdict.typical.is_some());
             let retests =
                 verdict.map(|verdict| verdict.retests(&self.board.rails[usize::from(index)])).unwrap_or_default();
             self.tell(News::Retesting(retests.len() as u32));
             for pair in retests {
-                self.measure(&rail, index, vec![pair], None).await;
+                self.measure(&rail, index, vec![self.turned(pair)], None).await;
             }
             self.tell(News::Retesting(0));
             self.judge(usize::from(index) + 1);
         }
         Ok(())
+    }
+
+    /// Results go from where the payload leaves, and tests from their client. This turns either kind of pair into the other.
+    fn turned(&self, pair: Pair) -> Pair {
+        let plan = &self.mission.order.plan;
+        let flows_back = (plan.test.verb() == Verb::Read) != (plan.direction == Direction::In);
+        if flows_back && plan.direction != Direction::Both { Pair { from: pair.to, to: pair.from } } else { pair }
     }
 
     fn order(&self, rail: &Rail, pair: Pair) -> Option<Order> {
@@ -235,7 +271,7 @@ impl Coordinator<'_> {
         while self.hub.unread() > MOST_UNREAD {
             sleep(Duration::from_millis(2)).await;
         }
-        // By sender: its pair, and whether it has connected.
+        // By client: its pair, and whether it has connected.
         let mut running: HashMap<Host, (Pair, bool)> = HashMap::new();
         for pair in pairs {
             if let Some((agent, order)) = self.agents[usize::from(pair.from)].as_ref().zip(self.order(rail, pair)) {
@@ -257,7 +293,9 @@ impl Coordinator<'_> {
                     Some(Report::failed(failure))
                 }
             };
-            if let Some((report, (pair, _))) = report.and_then(|report| Some((report, running.remove(&host)?))) {
+            if let Some((mut report, (tested, _))) = report.and_then(|report| Some((report, running.remove(&host)?))) {
+                let pair = self.turned(tested);
+                report.ends.rotate_left((pair != tested).into());
                 if let Some(failure) = report.failure.as_ref().filter(|_| round.is_some()) {
                     self.failed = (self.failed.0 + 1, self.failed.1.take().or_else(|| Some((pair, failure.clone()))));
                 }

@@ -88,16 +88,16 @@ fn member(spelling: &str, usual_port: u16) -> Fault<Member> {
 }
 
 /// The words of a line that name hosts. What launchers put behind a host, such as `slots=4` or `4`, is passed over.
-fn words(line: &str) -> impl Iterator<Item = &str> {
-    let (mut is_in_range, line) = (false, line.split('#').next().unwrap_or(""));
-    let hosts =
-        line.split_once('=').map_or(line, |(head, _)| head.trim_end().trim_end_matches(|c: char| !c.is_whitespace()));
+fn words(line: &str) -> Vec<String> {
+    let line = line.split('#').next().unwrap_or("").split('=').map(str::trim).collect::<Vec<&str>>().join("=");
+    let mut is_in_range = false;
     let ends_word = move |c: char| {
         is_in_range = c == '[' || (is_in_range && c != ']');
         !is_in_range && (c == ',' || c.is_whitespace())
     };
-    let all = hosts.split(ends_word).filter(|word| !word.is_empty()).enumerate();
-    all.filter(|(place, word)| *place == 0 || word.parse::<u32>().is_err()).map(|(_, word)| word)
+    let is_setting = |word: &str| word.contains('=') || word == "slots" || word.parse::<u32>().is_ok();
+    let all = line.split(ends_word).filter(|word| !word.is_empty()).enumerate();
+    all.filter(|(place, word)| *place == 0 || !is_setting(word)).map(|(_, word)| word.to_owned()).collect()
 }
 
 fn parse(text: &str, usual_port: u16) -> Fault<Vec<Member>> {
@@ -106,11 +106,8 @@ fn parse(text: &str, usual_port: u16) -> Fault<Vec<Member>> {
         let place = |why: String| {
             if text.trim_end().contains(['\n', '\r']) { format!("line {}: {why}", index + 1) } else { why }
         };
-        if words(line).next().is_none() && line.split('#').next().is_some_and(|line| line.contains('=')) {
-            return Err(place("a setting stands before any host".into()));
-        }
         for word in words(line) {
-            for spelling in expand(word).map_err(place)? {
+            for spelling in expand(&word).map_err(place)? {
                 let member = member(&spelling, usual_port).map_err(place)?;
                 members.extend(seen.insert((member.name.clone(), member.port)).then_some(member));
                 mentions += 1;
@@ -166,6 +163,7 @@ mod tests {
             "a\ra\rb\rb",
             "a 4\nb 4\n",
             "a, b,\n",
+            "a slots=4,b slots 4",
         ];
         files.iter().for_each(|file| assert_eq!(names(file).unwrap(), "a:18515 b:18515", "{file:?}"));
         assert!(names("a\nb:4\n").unwrap_err().starts_with("line 2: b:4 may be a port"));

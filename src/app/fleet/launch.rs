@@ -10,16 +10,22 @@ use tokio::{
     process::{Child, Command},
     sync::watch,
     task::JoinSet,
-    time::{Instant, timeout},
+    time::{Instant, sleep, timeout},
 };
 
 use super::{agent::READY, hosts::Member};
-use crate::{peer::Token, text::Text};
+use crate::{
+    peer::Token,
+    text::Text,
+    timeline::event::{Feed, NoticeKind},
+};
 
 /// How long a launcher gets to end by itself, and then again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(5);
 /// One host that is down keeps srun or mpirun from starting any, so the list is then halved, up to this many times over.
 const MOST_HALVINGS: u32 = 12;
+/// How long a launcher gets to start its first agent.
+const PATIENCE: Duration = Duration::from_secs(45);
 const MOST_OUTPUT: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -49,6 +55,7 @@ struct Launch {
     token: Token,
     members: Vec<(Member, watch::Sender<Stage>)>,
     stop: watch::Receiver<bool>,
+    feed: Feed,
 }
 
 impl Job {
@@ -68,7 +75,7 @@ impl Job {
                     if std::env::var_os("SLURM_JOB_ID").is_some() { "--overlap --whole" } else { "--exclusive" };
                 command.args([format!("--nodelist={names}"), format!("--nodes={count}"), format!("--ntasks={count}")]);
                 command.args("--ntasks-per-node=1 --cpu-bind=none --mpi=none --input=all --unbuffered".split(' '));
-                command.args("--kill-on-bad-exit=0 --no-kill --wait=0 --immediate=60".split(' '));
+                command.args("--kill-on-bad-exit=0 --no-kill --wait=0 --immediate=20".split(' '));
                 command.args(share.split(' ')).args(agent)
             }
             Launcher::Mpirun => {
@@ -130,8 +137,17 @@ impl Launch {
             }
         });
         let reading = async { tokio::join!(listen, note) };
+        let stalled = async {
+            sleep(PATIENCE).await;
+            let is_up = matches!(*group[0].1.borrow(), Stage::Up(_));
+            if is_up {
+                std::future::pending::<()>().await;
+            }
+        };
+        let mut what = "ended".to_owned();
         let ending = async {
             tokio::select! {
+                () = stalled => what = format!("started no agent in {} s", PATIENCE.as_secs()),
                 _ = child.wait() => {}
                 _ = stop.wait_for(|stop| *stop) => {}
             }
@@ -147,7 +163,7 @@ impl Launch {
                 () = &mut ending => drop(timeout(Duration::from_millis(200), reading).await),
             }
         }
-        (is_up, format!("{} ended:{}", self.job.program(), if said.is_empty() { " it said nothing" } else { &said }))
+        (is_up, format!("{} {what}:{}", self.job.program(), if said.is_empty() { " it said nothing" } else { &said }))
     }
 
     async fn start(&self, group: &[(Member, watch::Sender<Stage>)], halvings: u32) {
@@ -155,6 +171,7 @@ impl Launch {
         if has_tried_all || group.len() == 1 || halvings == 0 || *self.stop.borrow() {
             return group.iter().for_each(|(_, stage)| drop(stage.send_replace(Stage::Ended(said.as_str().into()))));
         }
+        self.feed.notice(NoticeKind::Note, format!("Trying {} hosts in two halves, since {said}", group.len()));
         let (first, second) = group.split_at(group.len() / 2);
         // One half goes on halving only while the fault looks like a single host's.
         let left = if self.members.iter().any(|(_, stage)| matches!(*stage.borrow(), Stage::Up(_)))
@@ -176,11 +193,11 @@ pub struct Launched {
 }
 
 impl Launched {
-    pub fn start(job: Job, members: &[Member], token: &Token) -> Self {
+    pub fn start(job: Job, members: &[Member], token: &Token, feed: Feed) -> Self {
         let (senders, stages): (Vec<_>, _) = members.iter().map(|_| watch::channel(Stage::Starting)).unzip();
         let ((stop, stopped), mut task) = (watch::channel(false), JoinSet::new());
         let members = members.iter().cloned().zip(senders).collect();
-        let launch = Arc::new(Launch { job, token: token.clone(), members, stop: stopped });
+        let launch = Arc::new(Launch { job, token: token.clone(), members, stop: stopped, feed });
         task.spawn(async move {
             let at_once = if launch.job.launcher == Launcher::Ssh { 1 } else { launch.members.len() };
             join_all(launch.members.chunks(at_once).map(|group| launch.start(group, MOST_HALVINGS))).await;

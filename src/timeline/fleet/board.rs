@@ -31,6 +31,8 @@ impl Cell {
 #[derive(Clone, Default)]
 pub struct Rail {
     pub name: Text,
+    /// It has had all its rounds.
+    pub is_complete: bool,
     hosts: usize,
     /// Row by row, for each sender. Empty until the first result.
     scores: Vec<f32>,
@@ -130,7 +132,10 @@ impl Board {
                 (self.rounds, self.began) = ((0, *rounds), (at, at));
             }
             News::Round { rail, number } => (self.rail, self.rounds.0, self.began.1) = ((*rail).into(), *number, at),
-            News::Retesting(count) => self.retests_left = *count,
+            News::Retesting(count) => {
+                self.retests_left = *count;
+                self.rails.iter_mut().skip(self.rail).take(1).for_each(|rail| rail.is_complete = true);
+            }
             News::Measured(result) => self.enter(result),
         }
     }

@@ -155,7 +155,7 @@ pub enum News {
         rail: u8,
         number: u32,
     },
-    /// This many pairs will now be measured alone.
+    /// The rail has had its rounds, and this many pairs will now be measured alone.
     Retesting(u32),
     Measured(Arc<PairResult>),
 }

@@ -84,6 +84,7 @@ fn a_bad_host_is_told_from_a_bad_path_in_every_pattern_that_can() {
         assert_eq!(blamed(16, pattern, |pair, _| slow_if(pair == path)), (vec![], vec![path.ends()]), "{pattern:?}");
     }
     assert_eq!(blamed(3, Pattern::AllPairs, |pair, _| slow_if(pair.ends().contains(&0))), (vec![0], vec![]));
+    assert_eq!(blamed(4, Pattern::AllPairs, |_, _| 0.0), (vec![], vec![]));
     let both = |pair: Pair, _| if pair.from == 7 { 0.0 } else { slow_if(pair.ends() == [1, 2]) };
     assert_eq!(blamed(64, Pattern::AllPairs, both), (vec![7], vec![[1, 2]]));
 }

@@ -64,8 +64,12 @@ impl Role {
         (self.pairs > 0).then(|| self.standings / self.pairs as f32)
     }
 
+    pub fn can_be_judged(&self) -> bool {
+        self.pairs >= 2
+    }
+
     pub fn blame(&self) -> Blame {
-        match self.pairs >= 2 && self.outliers * 4 >= self.pairs * 3 {
+        match self.can_be_judged() && self.outliers * 4 >= self.pairs * 3 {
             true if self.confirmed * 2 < self.retested => Blame::Load,
             true => Blame::Host,
             false => Blame::Nothing,
@@ -136,7 +140,8 @@ impl Verdict {
         };
         let mut verdict = Self { typical, is_latency, ..Self::default() };
         let mut hosts: Vec<HostStanding> = (0..board.hosts() as Host).map(standing).collect();
-        verdict.weigh_hosts(rail, &mut hosts);
+        // Where nothing works, nothing stands out.
+        typical.iter().for_each(|_| verdict.weigh_hosts(rail, &mut hosts));
         verdict.weigh_pairs(rail, &hosts);
         let badness =
             |host: &HostStanding| (host.absence.is_none(), host.blame(), host.standing().unwrap_or(2.0).to_bits());
@@ -205,7 +210,7 @@ impl Verdict {
             let (standing, is_outlier) = (self.standing(cell).unwrap_or(0.0), self.is_outlier(cell));
             let [from, to] = pair.ends().map(|end| &hosts[usize::from(end)]);
             let blame = match () {
-                _ if !is_outlier => Blame::Nothing,
+                _ if !is_outlier || self.typical.is_none() => Blame::Nothing,
                 _ if cell == Cell::Failed && (from.absence.is_some() || to.absence.is_some()) => Blame::Host,
                 _ => match from.roles[0].blame().min(to.roles[1].blame()) {
                     Blame::Nothing if self.grade(rail.retest(pair)).is_some_and(|grade| !grade.is_outlier()) => {
@@ -258,7 +263,8 @@ impl Verdict {
             };
             retests.push(path);
             for (role, end) in [from, to].into_iter().enumerate() {
-                let healthy = present().rev().filter(|other| other.roles.iter().all(|role| role.outliers == 0));
+                let healthy =
+                    present().rev().filter(|other| other.host != end.host && other.roles[1 - role].outliers == 0);
                 let pairs = healthy
                     .map(|other| with(end.host, role, other.host))
                     .filter(|pair| rail.cell(*pair) == Cell::Untested);
