@@ -223,6 +223,18 @@ fn a_recording_gives_the_same_verdict_as_text_json_csv_and_a_page() {
 }
 
 #[test]
+fn a_fleets_recording_of_format_1_still_opens_whole() {
+    let report = run("report tests/samples/fleet-format-1.rec --json");
+    let kept = Ran { code: 0, out: include_str!("samples/fleet-format-1.jsonl").into(), err: String::new() };
+    for kind in ["pair", "finding", "rail"] {
+        assert_eq!(report.lines(kind).len(), kept.lines(kind).len());
+        for (now, then) in report.lines(kind).iter().zip(kept.lines(kind)) {
+            assert!(then.as_object().unwrap().iter().all(|(name, value)| now[name] == *value), "{now}\n{then}");
+        }
+    }
+}
+
+#[test]
 fn the_console_fills_its_map_and_opens_a_pair_with_both_ends_counters() {
     let folder = tempfile::tempdir().unwrap();
     let (_agents, options, names) = agents::start(8, two_faults, folder.path());

@@ -125,7 +125,7 @@ fn a_report_gives_the_runs_own_lines_and_other_formats() {
     run(&format!("run send-bw {GENTLE} --record {folder}/a")).fails_with(2, &["already exists", "--overwrite"]);
     run(&format!("report {folder}/a --csv {folder}/csv")).fails_with(2, &["already exists"]);
     run(&format!("report {folder}/a --csv {folder}/a --overwrite")).fails_with(2, &["the recording itself"]);
-    run(&format!("devices --record {folder}/b")).fails_with(2, &["--record", "`run` or `watch`"]);
+    run(&format!("devices --record {folder}/b")).fails_with(2, &["--record", "`watch`"]);
 }
 
 #[test]
