@@ -106,8 +106,9 @@ fn help_and_version_succeed_and_bad_usage_gives_2() {
 
 #[test]
 fn the_manual_names_every_option() {
-    let manual = include_str!("../docs/options.md");
-    let help = run("run --help").out + &run("serve --help").out;
+    let pages = ["options", "adapters", "raw-ethernet", "fleet"];
+    let manual = pages.map(|page| std::fs::read_to_string(format!("docs/{page}.md")).unwrap()).concat();
+    let help = run("run --help").out + &run("serve --help").out + &run("fleet --help").out;
     let flags = help.lines().filter_map(|line| {
         line.split_whitespace()
             .take(2)
