@@ -56,8 +56,9 @@ pub fn title(scene: &Scene<'_>, area: Rect, buffer: &mut Buffer) {
                 (&current.segment, current.segment.here.cores().map(|core| core.to_string()).collect::<Vec<_>>());
             left.push(vec![Span::styled(format!(" {}", segment.plan.test), theme.strong())]);
             left.push(vec![Span::raw(format!(" {}", segment.plan.shape()))]);
-            let memory =
-                |end: &End| end.buffer().map(|buffer| buffer.place.split(" (").next().unwrap_or("").to_owned());
+            let memory = |end: &End| {
+                end.buffer().map(|buffer| buffer.place.split(" (").next().unwrap_or("").replace(" device", ""))
+            };
             if let places @ ([Some(_), _] | [_, Some(_)]) = [memory(&segment.here), memory(&segment.peer)] {
                 let far = if segment.peer_kind == PeerKind::Ours { "host memory" } else { "?" };
                 let [here, peer] = [places[0].as_deref().unwrap_or("host memory"), places[1].as_deref().unwrap_or(far)];
