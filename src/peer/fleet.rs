@@ -67,7 +67,7 @@ pub trait Hands: Send + Sync {
     /// A coordinator has come. Returns this host's adapters.
     fn enlist(&self) -> BoxFuture<'static, Vec<Adapter>>;
     fn measure(&self, order: Order, gate: Gate) -> BoxFuture<'static, Report>;
-    fn dismiss(&self) {}
+    fn dismiss(&self);
 }
 
 pub(super) async fn obey(shared: &Shared, control: &mut Control) -> Result<()> {

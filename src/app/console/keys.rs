@@ -102,6 +102,20 @@ const BINDINGS: &[Binding] = {
     use Knob::{Double, Halve};
 
     use super::replay::Cue::{NextEvent, PreviousEvent, Seek, Speed, TogglePause};
+    const ZOOM: &[(KeyCode, Action)] = &[
+        (Char('+'), Zoom(Some(-1))),
+        (Char('='), Zoom(Some(-1))),
+        (Char('-'), Zoom(Some(1))),
+        (Char('0'), Zoom(None)),
+    ];
+    const SIDEWAYS: &[(KeyCode, Action)] = &[
+        (KeyCode::Left, Cursor(-1.0)),
+        (KeyCode::Right, Cursor(1.0)),
+        (Char('h'), Cursor(-1.0)),
+        (Char('l'), Cursor(1.0)),
+    ];
+    const UP_DOWN: &[(KeyCode, Action)] =
+        &[(KeyCode::Up, Scroll(-1)), (KeyCode::Down, Scroll(1)), (Char('k'), Scroll(-1)), (Char('j'), Scroll(1))];
     &[
         bind(TEST, "s", "set up a test", &[(Char('s'), Setup)]),
         bind(TEST, "n", "run it anew", &[(Char('n'), Again)]),
@@ -132,28 +146,8 @@ const BINDINGS: &[Binding] = {
         bind(REPLAY, "p n", "previous, next event", &[(Char('p'), Cue(PreviousEvent)), (Char('n'), Cue(NextEvent))]),
         bind(REPLAY, "< >", "slower, faster", &[(Char('<'), Cue(Speed(-1))), (Char('>'), Cue(Speed(1)))]),
         bind(TIME, "f", "freeze; the test goes on", &[(Char('f'), Freeze)]),
-        bind(
-            TIME,
-            "+ - 0",
-            "zoom in, out, reset",
-            &[
-                (Char('+'), Zoom(Some(-1))),
-                (Char('='), Zoom(Some(-1))),
-                (Char('-'), Zoom(Some(1))),
-                (Char('0'), Zoom(None)),
-            ],
-        ),
-        bind(
-            TIME,
-            "← → h l",
-            "move the cursor",
-            &[
-                (KeyCode::Left, Cursor(-1.0)),
-                (KeyCode::Right, Cursor(1.0)),
-                (Char('h'), Cursor(-1.0)),
-                (Char('l'), Cursor(1.0)),
-            ],
-        ),
+        bind(TIME, "+ - 0", "zoom in, out, reset", ZOOM),
+        bind(TIME, "← → h l", "move the cursor", SIDEWAYS),
         bind(TIME, "H L", "move it faster", &[(Char('H'), Cursor(-10.0)), (Char('L'), Cursor(10.0))]),
         bind(COUNTERS, "/", "search", &[(Char('/'), Search)]),
         bind(COUNTERS, "m", "only what moved", &[(Char('m'), OnlyMovers)]),
@@ -175,33 +169,13 @@ const BINDINGS: &[Binding] = {
         ),
         bind(LOOK, "Tab", "focus the next panel", &[(KeyCode::Tab, Focus(1)), (KeyCode::BackTab, Focus(-1))]),
         bind(LOOK, "e", "expand the panel", &[(Char('e'), Expand)]),
-        bind(
-            LOOK,
-            "↑ ↓ k j",
-            "select or scroll",
-            &[(KeyCode::Up, Scroll(-1)), (KeyCode::Down, Scroll(1)), (Char('k'), Scroll(-1)), (Char('j'), Scroll(1))],
-        ),
+        bind(LOOK, "↑ ↓ k j", "select or scroll", UP_DOWN),
         bind(LOOK, "PgUp PgDn", "by ten rows", &[(KeyCode::PageUp, Scroll(-10)), (KeyCode::PageDown, Scroll(10))]),
         bind(LOOK, "Enter", "pin, mark, or say why", &[(KeyCode::Enter, Choose)]),
         bind(LOOK, "o", "overlay earlier sweeps", &[(Char('o'), Overlay)]),
         bind(LOOK, "b", "braille or blocks", &[(Char('b'), Braille)]),
-        bind(
-            FLEET,
-            "↑ ↓ k j",
-            "sender, or row of a list",
-            &[(KeyCode::Up, Scroll(-1)), (KeyCode::Down, Scroll(1)), (Char('k'), Scroll(-1)), (Char('j'), Scroll(1))],
-        ),
-        bind(
-            FLEET,
-            "← → h l",
-            "receiver",
-            &[
-                (KeyCode::Left, Cursor(-1.0)),
-                (KeyCode::Right, Cursor(1.0)),
-                (Char('h'), Cursor(-1.0)),
-                (Char('l'), Cursor(1.0)),
-            ],
-        ),
+        bind(FLEET, "↑ ↓ k j", "sender, or row of a list", UP_DOWN),
+        bind(FLEET, "← → h l", "receiver", SIDEWAYS),
         bind(
             FLEET,
             "K J H L",
@@ -211,17 +185,7 @@ const BINDINGS: &[Binding] = {
         bind(FLEET, "Enter", "open the pair", &[(KeyCode::Enter, Choose)]),
         bind(FLEET, "Tab", "map, hosts, pairs", &[(KeyCode::Tab, Focus(1)), (KeyCode::BackTab, Focus(-1))]),
         bind(FLEET, "e", "expand the panel", &[(Char('e'), Expand)]),
-        bind(
-            FLEET,
-            "+ - 0",
-            "zoom in, out, reset",
-            &[
-                (Char('+'), Zoom(Some(-1))),
-                (Char('='), Zoom(Some(-1))),
-                (Char('-'), Zoom(Some(1))),
-                (Char('0'), Zoom(None)),
-            ],
-        ),
+        bind(FLEET, "+ - 0", "zoom in, out, reset", ZOOM),
         bind(FLEET, ", .", "previous, next rail", &[(Char(','), NextPort(-1)), (Char('.'), NextPort(1))]),
         bind(ALWAYS, "t", "next theme", &[(Char('t'), Theme)]),
         bind(ALWAYS, "Esc", "step back", &[(KeyCode::Esc, Back)]),

@@ -59,10 +59,6 @@ impl Allocation for Buffer {
         self.address
     }
 
-    fn model(&self) -> Option<String> {
-        None
-    }
-
     fn export(&self, len: usize) -> io::Result<(OwnedFd, u64)> {
         let flags = (libc::O_RDWR | libc::O_CLOEXEC) as u32;
         // SAFETY: the range is this allocation, and the descriptor that comes back is ours to close.

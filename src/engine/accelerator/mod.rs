@@ -60,7 +60,9 @@ pub struct Accelerator {
 /// One vendor's allocation. Dropping it frees the memory.
 trait Allocation: Send + Sync {
     fn address(&self) -> u64;
-    fn model(&self) -> Option<String>;
+    fn model(&self) -> Option<String> {
+        None
+    }
     /// A dma-buf that holds the first `len` bytes, and where in it they start.
     fn export(&self, len: usize) -> io::Result<(OwnedFd, u64)>;
     /// # Safety

@@ -61,10 +61,6 @@ impl Allocation for Buffer {
         self.address
     }
 
-    fn model(&self) -> Option<String> {
-        None
-    }
-
     fn export(&self, len: usize) -> io::Result<(OwnedFd, u64)> {
         let mut descriptor = -1;
         // SAFETY: the range is this allocation, and the descriptor that comes back is ours to close.

@@ -100,10 +100,12 @@ fn brief(board: &Board, cell: Cell, width: u16) -> String {
         Cell::Score(score) if width >= WIDE_TILE => {
             let shown = board.roster.show(score);
             let (number, unit) = shown.split_once(' ').unwrap_or_default();
-            let number = number.parse::<f64>().ok().filter(|_| width == WIDE_TILE && number.len() > 3);
-            let number = number.map_or(shown.split(' ').next().unwrap_or("").to_owned(), |number| {
-                format!("{number:.0$}", usize::from(number < 9.95))
-            });
+            let number = match number.parse::<f64>() {
+                Ok(value) if width == WIDE_TILE && number.len() > 3 => {
+                    format!("{value:.0$}", usize::from(value < 9.95))
+                }
+                _ => number.to_owned(),
+            };
             number + &unit.chars().take(1).filter(|prefix| !"bs".contains(*prefix)).collect::<String>()
         }
         Cell::Failed => "✖".to_owned(),
