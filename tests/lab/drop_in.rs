@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    site::{OneShot, SITE, fresh_port, lab_only, on_core, shell},
+    site::{OneShot, SITE, UNCALIBRATED, fresh_port, lab_only, on_core, shell},
     support::{
         BINARY, Ran, command, rows, run,
         scripted::{self, Channel},
@@ -43,9 +43,6 @@ const MODES: &[(&str, &str, &str)] = &[
     ("-n 20 -H", "send_lat", ""),
     ("-n 20 --output=message_rate", "send_bw", ""),
 ];
-
-/// On an emulated processor, perftest now and then fails to calibrate its clock, and says this.
-const UNCALIBRATED: &str = "Correlation coefficient";
 
 /// `PERFTEST_DIR` names a folder with another release.
 fn stock(test: &str) -> String {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::{
-    site::{OneShot, Ours, SITE, client_line, lab_only, shell},
+    site::{OneShot, Ours, SITE, UNCALIBRATED, client_line, lab_only, shell},
     support::{number, run},
 };
 
@@ -77,9 +77,15 @@ fn ours_against_the_stock_server() {
     for (test, options, streams, _) in CASES.iter().filter(|(.., stock_can)| *stock_can) {
         let case = format!("{test} {options} -n {COUNT}");
         println!("{case}");
-        let server = OneShot::start(&format!("ib_{} {options} -n {COUNT}", test.replace('-', "_")));
-        let ran = run(&client_line(server.port, &format!("{case} --json")));
-        let server = server.finish();
+        let attempt = || {
+            let server = OneShot::start(&format!("ib_{} {options} -n {COUNT}", test.replace('-', "_")));
+            let ran = run(&client_line(server.port, &format!("{case} --json")));
+            (ran, server.finish())
+        };
+        let (ran, server) = std::iter::repeat_with(attempt)
+            .take(4)
+            .find(|(ran, server)| (ran.code, server.code) == (0, 0) || !server.err.contains(UNCALIBRATED))
+            .expect("perftest never calibrated its clock");
         assert_eq!(server.code, 0, "{case}: {}{}{}", server.out, server.err, ran.err);
         assert_counted(&ran.result(), *streams, &case);
         assert_eq!(ran.lines("start")[0]["peer_program"], "perftest");

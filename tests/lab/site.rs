@@ -128,6 +128,9 @@ pub fn fresh_port() -> u16 {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+/// On an emulated processor, perftest now and then fails to calibrate its clock, and says this.
+pub const UNCALIBRATED: &str = "Correlation coefficient";
+
 /// perftest fails to calibrate its clock while it shares a core with a polling peer, and the lab has only two. Our
 /// engines prefer core 1.
 pub fn on_core(core: u8, line: &str) -> String {
