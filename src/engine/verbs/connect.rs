@@ -15,9 +15,10 @@ use super::{
         qp::{Kind, Qp, Remote},
         sender::{Sender, Shape, Target, Way},
     },
-    link::{Link, QKEY, operation},
+    link::Link,
     multicast::Membership,
     port::Port,
+    qps::{QKEY, operation},
 };
 use crate::{
     engine::{

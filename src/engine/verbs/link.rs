@@ -8,30 +8,27 @@ use super::{
     credits::Credits,
     diagnosis::failed_to_make,
     ffi::{
-        blueprint::{Blueprint, Extras},
         cm,
-        completion::{CompletionQueue, Events},
+        completion::Events,
         domain::{Domain, Rights},
-        qp::{Kind, Qp},
-        receiver::{Queue, SharedQueue, WorkQueue},
-        sender::Operation,
+        qp::Qp,
+        receiver::{SharedQueue, WorkQueue},
     },
     multicast::{EVERY_QP, Membership},
     port::Port,
+    qps,
+    queueing::Queueing,
     receives::Receives,
 };
 use crate::{
     engine::{
-        ability::Ability,
         keys::{Keys, LaneKey, random_u32},
         memory::Memory,
-        plan::{AtomicKind, Connection, Plan, Side, Verb},
+        plan::{Connection, Side, Verb},
         worker::{Assignment, BufferFacts, Features},
     },
     failure::{Failure, Result},
 };
-
-pub const QKEY: u32 = 0x1111_1111;
 
 pub struct Link {
     pub(super) ties: Vec<Box<dyn Any>>,
@@ -54,46 +51,6 @@ pub struct Link {
     pub keys: Keys,
 }
 
-pub fn operation(plan: &Plan) -> Operation {
-    match (plan.test.verb(), plan.with_immediate(), plan.atomic) {
-        (Verb::Write, false, _) => Operation::Write,
-        (Verb::Write, true, _) => Operation::WriteWithImmediate,
-        (Verb::Send, false, _) => Operation::Send,
-        (Verb::Send, true, _) => Operation::SendWithImmediate,
-        (Verb::Read, ..) => Operation::Read,
-        (Verb::Atomic, _, AtomicKind::FetchAndAdd) => Operation::FetchAndAdd,
-        (Verb::Atomic, _, AtomicKind::CmpAndSwap) => Operation::CompareAndSwap,
-    }
-}
-
-/// perftest's inline defaults, where the CPU can copy the payload.
-fn usual_inline(job: &Assignment) -> u32 {
-    let (plan, offloads) = (&job.plan, job.plan.offloads);
-    match (plan.test.verb(), plan.connection) {
-        _ if !plan.test.is_ping_pong() || !plan.test.is_one_at_a_time() => 0,
-        _ if job.placement.accelerator.is_some() || offloads.null_region || offloads.cipher.is_some() => 0,
-        (Verb::Write, Connection::Srd) => 0,
-        (_, Connection::Dc) => 150,
-        (Verb::Write, _) => 220,
-        (_, Connection::Ud) => 188,
-        _ => 236,
-    }
-}
-
-/// The QPs of each lane at this side.
-fn kinds(plan: &Plan, side: Side) -> Vec<Kind> {
-    let halves = match plan.connection {
-        Connection::Rc => return vec![Kind::Rc],
-        Connection::Uc => return vec![Kind::Uc],
-        Connection::Ud => return vec![Kind::Ud],
-        Connection::Srd => return vec![Kind::Srd],
-        Connection::Raw => return vec![Kind::Raw],
-        Connection::Xrc => [Kind::XrcSender, Kind::XrcReceiver],
-        Connection::Dc => [Kind::DcInitiator, Kind::DcTarget],
-    };
-    halves.into_iter().filter(|kind| plan.doubles_qps() || kind.sends() == plan.posts(side)).collect()
-}
-
 fn credit_window(job: &Assignment, port: &Port) -> Result<Option<u32>> {
     let plan = &job.plan;
     let must_not_overrun = port.survey.device.is_iwarp || (plan.verify && plan.test.verb() == Verb::Write);
@@ -113,25 +70,14 @@ fn credit_window(job: &Assignment, port: &Port) -> Result<Option<u32>> {
     Ok(Some(window))
 }
 
-/// Makes the first QP, with as much of the wanted inline size as the device grants.
-fn probe_inline(blueprint: &mut Blueprint<'_>) -> io::Result<Qp> {
-    let refusal = match blueprint.make() {
-        Err(refusal) if blueprint.inline > 0 => refusal,
-        made => return made,
-    };
-    let sizes: Vec<u32> = (0..blueprint.inline).collect();
-    let granted = sizes.partition_point(|&inline| Blueprint { inline, ..*blueprint }.make().is_ok());
-    blueprint.inline = granted.checked_sub(1).ok_or(refusal)? as u32;
-    blueprint.make()
-}
-
-/// The hint for a QP that the device would not make.
-fn qp_hint(plan: &Plan) -> &'static str {
-    match plan.connection {
-        Connection::Raw => "A raw packet QP takes CAP_NET_RAW: run as root, or `setcap cap_net_raw+ep` this program.",
-        _ if plan.offloads.out_of_order => "--use-ooo takes rdma-core 54, and an adapter that can place out of order.",
-        _ if plan.offloads.streams.is_some() => "The adapter may have fewer DCI streams, or none.",
-        _ => "The device may lack this transport (-c); or lower -q, -t or -r.",
+/// What the peer may do to this end's buffer: no more than the test needs.
+fn rights(job: &Assignment, port: &Port, has_credits: bool) -> Rights {
+    let (verb, is_target) = (job.plan.test.verb(), job.plan.posts(job.side.other()));
+    Rights {
+        // iWARP places a read's answer as a remote write.
+        write: (is_target && verb == Verb::Write) || has_credits || (port.survey.device.is_iwarp && verb == Verb::Read),
+        read: is_target && verb == Verb::Read,
+        atomic: is_target && verb == Verb::Atomic,
     }
 }
 
@@ -139,8 +85,7 @@ impl Link {
     pub fn open(job: &Assignment, port: &Port, memory: Arc<Memory>) -> Result<Self> {
         port.check_abilities(&job.plan, &job.placement)?;
         port.check_limits(&job.plan, &job.placement)?;
-        let (plan, layout, side, device, place) =
-            (&job.plan, &job.layout, job.side, &port.survey.device, port.survey.place());
+        let (plan, layout, device, place) = (&job.plan, &job.layout, &port.survey.device, port.survey.place());
         let failed =
             |what: &'static str, hint: &'static str| |error: io::Error| failed_to_make(what, error, &place, hint);
         let pkey =
@@ -156,124 +101,12 @@ impl Link {
             .and_then(|device| Domain::new(&device))
             .map_err(failed("allocate a protection domain", "Read the kernel log."))?;
 
-        let (verb, is_target) = (plan.test.verb(), plan.posts(side.other()));
-        let rights = Rights {
-            // iWARP places a read's answer as a remote write.
-            write: (is_target && verb == Verb::Write)
-                || credit_window.is_some()
-                || (device.is_iwarp && verb == Verb::Read),
-            read: is_target && verb == Verb::Read,
-            atomic: is_target && verb == Verb::Atomic,
-        };
+        let rights = rights(job, port, credit_window.is_some());
         let buffers = Buffers::new(job, &domain, &memory, rights, &place)?;
-        let kinds = kinds(plan, side);
-
-        // Each send queue has a slot to spare for a credit or a greeting, and an unreliable target can take a greeting.
-        let send_depth = 1 + if plan.posts(side) { plan.tx_depth } else { 0 };
-        let receive_depth = match is_target {
-            true if plan.has_arrivals() && credit_window.is_some() && !plan.srq => {
-                plan.rx_depth + plan.recv_post_list - 1
-            }
-            true if plan.has_arrivals() => plan.rx_depth,
-            true if !plan.is_reliable() => 4,
-            // XRC and DC need their shared queue even where nothing is received.
-            _ => kinds.iter().any(|kind| !kind.sends()).into(),
-        };
-        let events = plan.events.then(|| Events::new(&domain)).transpose();
-        let events = events.map_err(failed("create an event channel", "Leave out -e."))?;
-        let queues = |depth: u32, lanes: usize, for_receives: bool| {
-            let lanes_each = (device.limits.cq_entries / depth).max(1) as usize;
-            let create = |first: usize| {
-                let entries = depth * lanes_each.min(lanes - first) as u32;
-                CompletionQueue::new(&domain, entries, events.as_ref(), job.placement.completion_vector, for_receives)
-                    .map(|queue| queue.with_batch(job.placement.poll_batch))
-            };
-            let all: io::Result<Vec<CompletionQueue>> = (0..lanes).step_by(lanes_each).map(create).collect();
-            all.map(|all| (Queues::new(all), lanes_each))
-                .map_err(failed("create a completion queue", "Lower -q, -t or -r."))
-        };
-        let (send_queues, lanes_per_send_queue) = queues(send_depth, layout.lanes, false)?;
-        let receive_queue_count = if receive_depth == 0 {
-            0
-        } else if plan.shares_receives() {
-            1
-        } else {
-            layout.lanes
-        };
-        let (receive_queues, lanes_per_receive_queue) = queues(receive_depth.max(1), receive_queue_count, true)?;
-        let shared = (plan.shares_receives() && receive_depth > 0).then(|| match plan.connection {
-            Connection::Xrc => SharedQueue::for_xrc(&domain, receive_depth, &receive_queues.all[0]),
-            _ => SharedQueue::new(&domain, receive_depth),
-        });
-        let shared =
-            shared.transpose().map_err(failed("create a shared receive queue", "Lower -r, or leave out --use-srq."))?;
-        let receive_cq =
-            |lane: usize| receive_queues.all.get(if shared.is_some() { 0 } else { lane / lanes_per_receive_queue });
-        let spreads = plan.frames.is_some_and(|frames| frames.rss) && plan.initiates(side.other());
-        let work_queue = |lane: usize| {
-            Some(WorkQueue::new(&domain, receive_depth, receive_cq(lane).filter(|_| spreads)?, &buffers.lanes[lane][1]))
-        };
-        let spread: io::Result<Vec<WorkQueue>> = (0..layout.lanes).filter_map(work_queue).collect();
-        let spread = spread.map_err(failed("create a queue for RSS", "Lower -q or -r, or leave out -G."))?;
-
-        let extras = Extras {
-            never_copies: buffers.is_beyond_the_cpu() && device.abilities.contains(&Ability::Mlx5),
-            out_of_order: plan.offloads.out_of_order,
-            configures_keys: plan.offloads.cipher.is_some(),
-            streams: plan.offloads.streams.map(|streams| streams.made),
-        };
-        let is_extended =
-            (plan.posts(side) && !plan.old_post_send) || extras.configures_keys || plan.connection == Connection::Dc;
-        let mut inline = if plan.posts(side) { plan.inline.unwrap_or(usual_inline(job)) } else { 0 };
-        let mut qps: Vec<Qp> = Vec::new();
-        for (kind, lane) in kinds.iter().flat_map(|kind| (0..layout.lanes).map(|lane| (*kind, lane))) {
-            let send_cq = &send_queues.all[lane / lanes_per_send_queue];
-            let mut blueprint = Blueprint {
-                domain: &domain,
-                areas: &buffers.lanes[lane],
-                kind,
-                send_cq,
-                receive_cq: receive_cq(lane).unwrap_or(send_cq),
-                shared: shared.as_ref(),
-                send_depth,
-                receive_depth: if spreads { 0 } else { receive_depth },
-                inline,
-                extended: is_extended.then(|| operation(plan)),
-                extras,
-            };
-            let qp = if qps.is_empty() { probe_inline(&mut blueprint) } else { blueprint.make() };
-            let qp = qp.map_err(|error| match error.raw_os_error() {
-                Some(libc::EPERM) if kind == Kind::Raw => {
-                    Failure::setup(format!("cannot create a QP on {place}: {error}"), qp_hint(plan))
-                }
-                _ => failed("create a QP", qp_hint(plan))(error),
-            })?;
-            if blueprint.inline < inline && plan.inline.is_some() && !job.placement.settles_for_less {
-                return Err(Failure::setup(
-                    format!("-I {inline} is more than {place} allows"),
-                    format!("Give at most {}.", blueprint.inline),
-                ));
-            }
-            inline = blueprint.inline;
-            let qkey = if plan.rdma_cm { cm::QKEY } else { QKEY };
-            qp.initialise(port.survey.number, plan.path.pkey_index, rights, qkey)
-                .map_err(failed("initialise a QP", "Check -i."))?;
-            if kind == Kind::DcTarget {
-                port.open_dc_target(&qp, job).map_err(failed("open a DC target", "Check -x and -m."))?;
-            }
-            qps.push(qp);
-        }
-
-        let receivers: Vec<&Qp> = qps.iter().filter(|qp| qp.kind.receives()).collect();
-        let queues: Vec<Queue> = match &shared {
-            Some(shared) => vec![Queue::Shared(shared.clone())],
-            None if spreads => spread.iter().cloned().map(Queue::Spread).collect(),
-            None => receivers.iter().map(|qp| Queue::Own((*qp).clone())).collect(),
-        };
-        let is_stocked = is_target && (plan.has_arrivals() || !plan.is_reliable());
-        let receives =
-            is_stocked.then(|| Receives::new(job, &buffers.lanes, queues, &receivers, receive_depth)).transpose();
-        let receives = receives.map_err(failed("post receives", "Lower -r."))?;
+        let queueing = Queueing::new(job, &domain, &buffers, credit_window.is_some(), &place)?;
+        let (qps, inline_limit) = qps::make(job, port, &domain, &buffers, &queueing, rights)?;
+        let receives = queueing.stock(job, &buffers, &qps).map_err(failed("post receives", "Lower -r."))?;
+        let Queueing { events, send_queues, receive_queues, shared, spread, .. } = queueing;
 
         let key = |(qp, lane): (&Qp, usize)| LaneKey {
             qpn: qp.number(),
@@ -296,7 +129,7 @@ impl Link {
             mac: plan.frames.and_then(|_| port.mac(&job.placement.sysfs)),
             lanes: qps.iter().zip((0..layout.lanes).cycle()).map(key).collect(),
         };
-        let (ties, port, inline_limit) = (Vec::new(), port.clone(), inline);
+        let (ties, port) = (Vec::new(), port.clone());
         let mut link = Self {
             ties,
             listener: None,

@@ -12,6 +12,8 @@ mod limits;
 mod link;
 mod multicast;
 mod port;
+mod qps;
+mod queueing;
 mod receives;
 mod steering;
 

@@ -4,8 +4,8 @@ use std::{io, net::Ipv6Addr};
 
 use super::{
     ffi::mad::{self, MAD_BYTES, SUBNET_ADMINISTRATION},
-    link::QKEY,
     port::Port,
+    qps::QKEY,
 };
 use crate::{
     engine::{placement::LinkLayer, plan::Path},
