@@ -22,8 +22,9 @@ use crate::{
 
 /// How long a launcher gets to end by itself, and then again after SIGTERM.
 const GRACE: Duration = Duration::from_secs(5);
-/// One host that is down keeps srun or mpirun from starting any, so the list is then halved, up to this many times over.
-const MOST_HALVINGS: u32 = 12;
+/// One host that is down keeps srun or mpirun from starting any, so the list is then halved. If this many halvings
+/// have brought no agent up, the fault is no single host's.
+const BLIND_HALVINGS: u32 = 3;
 /// How long a launcher gets to start its first agent.
 const PATIENCE: Duration = Duration::from_secs(45);
 const MOST_OUTPUT: u64 = 1 << 20;
@@ -42,6 +43,14 @@ pub enum Stage {
     Up(Instant),
     /// Its launcher has ended, and said this.
     Ended(Text),
+}
+
+/// How far a launcher got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reach {
+    NotRun,
+    NoAgent,
+    Agents,
 }
 
 pub struct Job {
@@ -114,12 +123,12 @@ async fn see_off(child: &mut Child) {
 }
 
 impl Launch {
-    /// Runs one launcher to its end. Returns whether an agent came up, and what the launcher said.
-    async fn attempt(&self, group: &[(Member, watch::Sender<Stage>)]) -> (bool, String) {
+    /// Runs one launcher to its end. Returns how far it got, and what it said.
+    async fn attempt(&self, group: &[(Member, watch::Sender<Stage>)]) -> (Reach, String) {
         let members: Vec<&Member> = group.iter().map(|(member, _)| member).collect();
         let mut child = match self.job.command(&members).spawn() {
             Ok(child) => child,
-            Err(error) => return (true, format!("cannot run {}: {error}", self.job.program())),
+            Err(error) => return (Reach::NotRun, format!("cannot run {}: {error}", self.job.program())),
         };
         let (mut input, out, errors) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
         if let Some(input) = &mut input {
@@ -163,25 +172,20 @@ impl Launch {
                 () = &mut ending => drop(timeout(Duration::from_millis(200), reading).await),
             }
         }
-        (is_up, format!("{} {what}:{}", self.job.program(), if said.is_empty() { " it said nothing" } else { &said }))
+        let reach = if is_up { Reach::Agents } else { Reach::NoAgent };
+        (reach, format!("{} {what}:{}", self.job.program(), if said.is_empty() { " it said nothing" } else { &said }))
     }
 
     async fn start(&self, group: &[(Member, watch::Sender<Stage>)], halvings: u32) {
-        let (has_tried_all, said) = self.attempt(group).await;
-        if has_tried_all || group.len() == 1 || halvings == 0 || *self.stop.borrow() {
+        let (reach, said) = self.attempt(group).await;
+        let is_any_up = self.members.iter().any(|(_, stage)| matches!(*stage.borrow(), Stage::Up(_)));
+        let may_be_one_host = reach == Reach::NoAgent && (is_any_up || halvings < BLIND_HALVINGS);
+        if !may_be_one_host || group.len() == 1 || *self.stop.borrow() {
             return group.iter().for_each(|(_, stage)| drop(stage.send_replace(Stage::Ended(said.as_str().into()))));
         }
         self.feed.notice(NoticeKind::Note, format!("Trying {} hosts in two halves, since {said}", group.len()));
         let (first, second) = group.split_at(group.len() / 2);
-        // One half goes on halving only while the fault looks like a single host's.
-        let left = if self.members.iter().any(|(_, stage)| matches!(*stage.borrow(), Stage::Up(_)))
-            || halvings + 2 > MOST_HALVINGS
-        {
-            halvings - 1
-        } else {
-            0
-        };
-        Box::pin(async { tokio::join!(self.start(first, left), self.start(second, left)) }).await;
+        Box::pin(async { tokio::join!(self.start(first, halvings + 1), self.start(second, halvings + 1)) }).await;
     }
 }
 
@@ -200,7 +204,7 @@ impl Launched {
         let launch = Arc::new(Launch { job, token: token.clone(), members, stop: stopped, feed });
         task.spawn(async move {
             let at_once = if launch.job.launcher == Launcher::Ssh { 1 } else { launch.members.len() };
-            join_all(launch.members.chunks(at_once).map(|group| launch.start(group, MOST_HALVINGS))).await;
+            join_all(launch.members.chunks(at_once).map(|group| launch.start(group, 0))).await;
         });
         Self { stages, stop, task }
     }
