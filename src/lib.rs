@@ -12,6 +12,9 @@ mod scale;
 mod text;
 mod timeline;
 mod units;
+mod vendor;
 mod widgets;
 
+#[cfg(fuzzing)]
+pub use app::fuzz;
 pub use app::main;

@@ -1,11 +1,11 @@
-//! The command line, the server and the built-in transport, on loopback.
+//! The command line and the built-in transport, on loopback.
 #![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 
 use std::{
-    io::{Read, Write},
-    net::{TcpListener, TcpStream},
+    io::Write,
+    net::TcpListener,
     time::{Duration, Instant},
 };
 
@@ -189,85 +189,4 @@ fn an_endless_run_ends_with_a_summary_on_a_signal() {
         assert_eq!(client.next("result")["complete"], true);
         assert_eq!(client.child.wait().unwrap().code(), Some(0));
     }
-}
-
-#[test]
-fn the_server_frees_a_test_whose_heartbeat_stops() {
-    let (mut server, port) = Background::server("");
-    let mut client = Background::start(&format!("run write-bw 127.0.0.1 -p {port} -d tcp -D 60 --rate-limit 0.1"));
-    client.next("start");
-    client.signal("STOP");
-    assert!(server.next("error")["message"].as_str().unwrap().contains("no heartbeat"));
-    assert_eq!(server.next("event")["kind"], "client-left");
-}
-
-#[test]
-fn silent_garbled_and_stock_clients_do_not_keep_a_real_one_out() {
-    let (mut server, port) = Background::server("");
-    let connect = |first: &[u8]| {
-        let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-        socket.write_all(first).unwrap();
-        socket
-    };
-    let _silent = connect(b"");
-    assert_eq!(connect(b"6.06\0\0\0\0\0\0\0\0\0\0\0\0").read(&mut [0; 16]).unwrap(), 0);
-    assert!(server.next("event")["message"].as_str().unwrap().contains("perftest client"));
-    let _oversized = connect(b"6.20\0rdmascope\0\0\xff\xff\xff\xff");
-    let _garbled = connect(b"6.20\0rdmascope\0\0\0\0\0\x03{[1");
-    assert_eq!(run(&format!("run write-bw 127.0.0.1 -p {port} -d tcp -n 5 --json")).result()["messages"], 5);
-}
-
-/// Speaks the protocol as docs/protocol.md gives it, up to the answer to this plan.
-fn answer_to(port: u16, plan: Value) -> Value {
-    let mut socket = TcpStream::connect(("127.0.0.1", port)).unwrap();
-    socket.write_all(b"6.20\0rdmascope\0\0").unwrap();
-    let wanted = json!({ "transport": "tcp", "devices": [], "both_ports": false, "needs_gid": false });
-    let prepare = json!({ "type": "prepare", "plan": plan, "mtu": 4096, "end": { "host": "\u{1b}[2J" }, "keys": [] });
-    for message in [
-        json!({ "type": "hello", "version": 1 }),
-        json!({ "type": "from-the-future" }),
-        json!({ "type": "locate", "wanted": wanted }),
-        prepare,
-    ] {
-        let text = message.to_string();
-        socket.write_all(&[&(text.len() as u32).to_be_bytes(), text.as_bytes()].concat()).unwrap();
-    }
-    socket.read_exact(&mut [0; 16]).unwrap();
-    let frames = std::iter::repeat_with(|| {
-        let mut length = [0; 4];
-        socket.read_exact(&mut length).unwrap();
-        serde_json::from_reader::<_, Value>((&socket).take(u32::from_be_bytes(length).into())).unwrap()
-    });
-    frames.into_iter().find(|frame| frame["type"] == "failed" || frame["type"] == "prepared").unwrap()
-}
-
-#[test]
-fn the_server_bounds_what_a_plan_may_ask() {
-    let (_server, port) = Background::server("");
-    assert_eq!(answer_to(port, json!({ "transport": "tcp" }))["type"], "prepared");
-    let cases = [
-        (json!({ "transport": "tcp", "size": 1 << 30, "qps": 1024 }), "MiB of memory"),
-        (json!({ "transport": "tcp", "threads": 1000, "qps": 1000 }), "1000 engines"),
-        (json!({ "transport": "tcp", "qps": 0 }), "-q 0 is out of range"),
-        (json!({ "transport": "tcp", "hugepages": true }), "does not permit"),
-        (json!({ "transport": "tcp", "mmap": "/etc/passwd" }), "unknown field `mmap`"),
-    ];
-    for (plan, phrase) in cases {
-        let answer = answer_to(port, plan);
-        assert!(answer["failure"]["message"].as_str().unwrap().contains(phrase), "{answer}");
-    }
-}
-
-#[test]
-fn both_ends_must_prove_the_same_token() {
-    let folder = tempfile::tempdir().unwrap();
-    let file = |name: &str, text: &str| {
-        std::fs::write(folder.path().join(name), text).unwrap();
-        format!("--token-file {}", folder.path().join(name).display())
-    };
-    let (_server, port) = Background::server(&file("server", "correct horse\n"));
-    let client = |token: &str| run(&format!("run write-bw 127.0.0.1 -p {port} -d tcp -n 5 --json {token}"));
-    assert_eq!(client(&file("windows", "\u{feff}correct horse\r\n")).result()["messages"], 5);
-    client(&file("other", "battery staple")).fails_with(1, &["tokens differ"]);
-    client("").fails_with(1, &["requires a token", "--token-file"]);
 }

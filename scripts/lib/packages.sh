@@ -43,6 +43,10 @@ packages_for() {
     apt:test) echo perftest iproute2 nftables tshark procps openmpi-bin slurmctld slurmd slurm-client ;;
     dnf:test) echo perftest iproute nftables wireshark-cli ;;
     *:bench) echo perftest iperf3 python3 time util-linux ;;
+    *:memcheck) echo valgrind ;;
+    apt:fuzz) echo g++ ;;
+    dnf:fuzz) echo gcc-c++ ;;
+    apt:package) echo dpkg-dev rpm binutils ;;
     apt:capture) echo tmux python3-pil python3-pyte fonts-dejavu-core ;;
     apt:lab) if host_suits_lab; then echo qemu-system-x86 busybox-static cpio kmod xz-utils iproute2; fi ;;
     esac
@@ -55,7 +59,7 @@ is_installed() {
     esac
 }
 
-# Installs what is missing for these purposes: build, test, bench, capture, lab.
+# Installs what is missing for these purposes: build, test, bench, memcheck, fuzz, package, capture, lab.
 install_packages() {
     local manager purpose package missing=()
     if has apt-get; then

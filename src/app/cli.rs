@@ -8,6 +8,8 @@ use std::{
 };
 
 use clap::{ArgMatches, Args, CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap_complete::Shell;
+use ipnet::IpNet;
 
 use super::{
     fleet::FleetOptions,
@@ -15,7 +17,7 @@ use super::{
     shaping::Shaping,
 };
 use crate::{
-    peer::{DEFAULT_PORT, Permission},
+    peer::{Audience, DEFAULT_PORT, Permission},
     units,
     widgets::theme::Palette,
 };
@@ -139,6 +141,10 @@ pub enum Action {
     },
     /// Put perftest's names in a folder, as links to this program
     Links { folder: PathBuf },
+    /// Print the script that completes commands and options in a shell
+    Completions { shell: Shell },
+    /// Write a manual page for each command into a folder
+    ManPages { folder: PathBuf },
 }
 
 #[derive(Args)]
@@ -204,6 +210,12 @@ pub struct ServeOptions {
     /// Listen on this address only [default: all]
     #[arg(long, value_name = "IP")]
     pub bind: Option<IpAddr>,
+    /// Serve only clients at these addresses, such as 10.0.0.0/8,fd00::/64. It may be repeated [default: any]
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = Audience::network)]
+    pub allow: Vec<IpNet>,
+    /// The memory for all clients' tests together [default: half of what the host, the cgroup and ulimit allow]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pub max_memory: Option<u64>,
     /// Offer only this device, or several as a,b [default: the one that holds the address that the client reached]
     #[arg(short = 'd', long = "ib-dev", alias = "device", value_name = "NAME")]
     pub devices: Option<String>,

@@ -6,10 +6,14 @@ mod console;
 mod devices;
 mod doctor;
 mod fleet;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hub;
 mod knob;
+mod manual;
 mod options;
 mod perftest;
+mod printing;
 mod probe;
 mod profile;
 mod request;
@@ -21,7 +25,7 @@ mod signals;
 mod watch;
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     process::ExitCode,
     time::Duration,
 };
@@ -29,17 +33,14 @@ use std::{
 use clap::ArgMatches;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-#[cfg(test)]
-pub use self::hub::Conclusions;
 use self::{
     cli::{Action, Cli, Keeping, Output},
-    conductor::Steer,
     console::{Opening, Replay},
     hub::Hub,
     perftest::Program,
+    printing::{exit_code, finish_writing, print, write_out},
     settings::Settings,
     shaping::Shaping,
-    signals::Endings,
     watch::Watch,
 };
 use crate::{
@@ -49,14 +50,11 @@ use crate::{
     recording::Destination,
     report::{
         Format, Reporter,
-        classic::{Extras, Printer, Style},
+        classic::{Printer, Style},
         inventory,
         metrics::Metrics,
     },
-    timeline::{
-        event::{Entries, Entry, Event, NoticeKind},
-        intent::THRESHOLD_MISSED,
-    },
+    timeline::event::{Entries, NoticeKind},
 };
 
 const USUAL_INTERVAL: Duration = Duration::from_secs(1);
@@ -82,9 +80,9 @@ pub fn main() -> ExitCode {
 
 /// Output stays on this thread and all else goes to the worker, so a blocked terminal stops no test.
 fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).thread_name("control").enable_all().build();
-    let runtime = runtime.map_err(system_failure)?;
+    let mut builder = tokio::runtime::Builder::new_multi_thread();
+    builder.worker_threads(1).thread_name("control").thread_keep_alive(Duration::from_secs(1)).enable_all();
+    let runtime = builder.build().map_err(system_failure)?;
     let ended = runtime.block_on(work);
     runtime.shutdown_background();
     ended
@@ -240,71 +238,8 @@ async fn dispatch(cli: &Cli, matches: &ArgMatches) -> Result<u8> {
         Some(Action::Replay { file }) => review::print(file, output),
         Some(Action::Report(options)) => review::report(options, output, cli.keeping.overwrite),
         Some(Action::Links { folder }) => write_out(&perftest::links::make(folder)?),
+        Some(Action::Completions { shell }) => write_out(&manual::completions(*shell)),
+        Some(Action::ManPages { folder }) => manual::write_pages(folder).map(|()| 0),
         Some(Action::Compare { a, b }) => review::compare([a, b], output),
     }
-}
-
-/// A reader that has left, as `head` does, is no failure.
-fn finish_writing(written: io::Result<()>) -> Result<u8> {
-    match written {
-        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(system_failure(error)),
-        _ => Ok(0),
-    }
-}
-
-fn write_out(text: &str) -> Result<u8> {
-    finish_writing(io::stdout().write_all(text.as_bytes()))
-}
-
-/// The exit code that an entry calls for, given the one so far. A failure outweighs a missed threshold.
-fn exit_code(so_far: u8, entry: &Entry) -> u8 {
-    match &entry.event {
-        _ if entry.client > 0 => so_far,
-        Event::Connecting(..) => 0,
-        Event::Failed(failure) => failure.exit_code(),
-        Event::Found(finding) if &*finding.id == THRESHOLD_MISSED && so_far == 0 => 3,
-        _ => so_far,
-    }
-}
-
-/// Prints events until the run has finished or, for a server, until a signal.
-async fn print(
-    mut reporter: Reporter,
-    mut appendix: Option<(Printer, &Shaping)>,
-    (hub, mut entries): (Hub, Entries),
-    wheel: Option<conductor::Wheel>,
-) -> Result<u8> {
-    let (mut endings, mut code, mut written) = (Endings::listen().map_err(system_failure)?, 0, Ok(()));
-    let stop = || wheel.as_ref().is_some_and(|wheel| wheel.send(Steer::Stop).is_ok());
-    let mut trouble = None;
-    let mut report = |entry: &Entry| {
-        let Some((printer, shaping)) = &mut appendix else {
-            return reporter.report(entry, &mut io::stdout().lock(), &mut io::stderr());
-        };
-        match shaping.output {
-            Some(_) => reporter.report(entry, &mut io::sink(), &mut io::stderr())?,
-            None => reporter.report(entry, &mut io::stdout().lock(), &mut io::stderr())?,
-        }
-        match shaping.deliver(&printer.say(entry, Extras::default)) {
-            Ok(false) => return Err(io::ErrorKind::BrokenPipe.into()),
-            delivered => trouble = trouble.take().or(delivered.err()),
-        }
-        Ok(())
-    };
-    loop {
-        tokio::select! {
-            Some(entry) = entries.next() => {
-                (written, code) = (written.and_then(|()| report(&entry)), exit_code(code, &entry));
-                if (matches!(entry.event, Event::Finished) && entry.client == 0) || (written.is_err() && !stop() && wheel.is_none()) {
-                    break;
-                }
-            }
-            () = endings.next() => if !stop() && wheel.is_none() { break },
-        }
-    }
-    hub.close().await;
-    finish_writing(
-        written.and_then(|()| std::iter::from_fn(|| entries.try_next()).try_for_each(|entry| report(&entry))),
-    )?;
-    trouble.map_or(Ok(code), Err)
 }

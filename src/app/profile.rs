@@ -39,7 +39,7 @@ pub fn load(path: &Path) -> Result<Settings> {
 }
 
 /// A fault comes with its offset in the text and its remedy.
-fn parse(text: &str) -> Result<Settings, (usize, String, String)> {
+pub fn parse(text: &str) -> Result<Settings, (usize, String, String)> {
     let table: BTreeMap<Spanned<String>, Value> = toml::from_str(text).map_err(|error| {
         let hint = "Write one `key = value` on each line, with text in straight quotes: size = \"64K\".";
         (error.span().map_or(0, |span| span.start), error.message().to_owned(), hint.to_owned())

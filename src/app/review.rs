@@ -17,13 +17,14 @@ use crate::{
     failure::{Failure, Result},
     recording::Recording,
     report::{Format, Reporter, comparison::Comparison, digest::Digest, html, tables},
+    text::Text,
 };
 
 /// A summary's charts and statistics need no finer detail than this share of the whole.
 const COLUMNS: f64 = 700.0;
 
-/// Tells of what is wrong with the file, since the figures alone would not show it.
-fn remark(path: &Path, recording: &Recording, was_open: bool) {
+/// What is wrong with the file, since the figures alone would not show it.
+fn flaw(path: &Path, recording: &Recording, was_open: bool) -> Option<Text> {
     let damage = recording
         .damage
         .as_ref()
@@ -31,10 +32,15 @@ fn remark(path: &Path, recording: &Recording, was_open: bool) {
     let cut = was_open.then(|| {
         format!("{} has no end: the run was killed, or is still going. This is what was saved", path.display())
     });
-    let _ = damage.or(cut).map(|remark| writeln!(io::stderr(), "note: {}.", crate::text::Text::from(remark)));
+    damage.or(cut).map(Text::from)
 }
 
-fn digest(path: &Path) -> Result<Digest> {
+fn remark(flaw: Option<Text>) {
+    let _ = flaw.map(|flaw| writeln!(io::stderr(), "note: {flaw}."));
+}
+
+/// With the file's flaw, if it has one.
+pub fn digest(path: &Path) -> Result<(Digest, Option<Text>)> {
     let (span, mut recording) = (Recording::open(path)?.outline().span, Recording::open(path)?);
     recording.set_stride(Duration::from_secs_f64((span.end - span.start) / COLUMNS));
     let mut digest = Digest::new(recording.host.clone(), span);
@@ -42,7 +48,12 @@ fn digest(path: &Path) -> Result<Digest> {
         digest.apply(entry);
         Ok(())
     });
-    remark(path, &recording, was_open);
+    Ok((digest, flaw(path, &recording, was_open)))
+}
+
+fn digest_with_remark(path: &Path) -> Result<Digest> {
+    let (digest, flaw) = digest(path)?;
+    remark(flaw);
     Ok(digest)
 }
 
@@ -61,7 +72,7 @@ fn recite(path: &Path, mut reporter: Reporter, stride: Duration) -> Result<u8> {
     recording.set_stride(stride);
     reporter.speak_for(recording.host.clone());
     let read = recording.read_all(|entry| reporter.report(entry, &mut out, &mut io::stderr()));
-    remark(path, &recording, matches!(read, Ok(true)));
+    remark(flaw(path, &recording, matches!(read, Ok(true))));
     finish_writing(read.and_then(|_| out.flush()))
 }
 
@@ -107,7 +118,7 @@ pub fn report(options: &ReportOptions, output: &Output, overwrites: bool) -> Res
         let mut recording = Recording::open(source)?;
         export(path, source, overwrites, |file| tables::hlog(&mut recording, interval, file))?;
     }
-    let digest = (options.html.is_some() || !output.json).then(|| digest(source)).transpose()?;
+    let digest = (options.html.is_some() || !output.json).then(|| digest_with_remark(source)).transpose()?;
     if let Some((path, digest)) = options.html.as_ref().zip(digest.as_ref()) {
         export(path, source, overwrites, |file| file.write_all(html::page(digest).as_bytes()))?;
     }
@@ -124,6 +135,6 @@ pub fn compare(paths: [&PathBuf; 2], output: &Output) -> Result<u8> {
             return Err(Failure::usage(message, "`report --csv` gives a fleet's pairs as a table."));
         }
     }
-    let digests = [digest(paths[0])?, digest(paths[1])?];
+    let digests = [digest_with_remark(paths[0])?, digest_with_remark(paths[1])?];
     write_out(&Comparison::of(&digests).text(paths.map(|path| path.display().to_string().into()), output.format()))
 }

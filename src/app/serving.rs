@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use rustix::process::{Resource, getrlimit};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::{sync::watch, task::JoinSet};
 
 use super::{
@@ -10,11 +12,23 @@ use super::{
     request, system_failure,
 };
 use crate::{
-    engine::{accelerator::Vendor, endpoint::is_rdma, placement::Placement, rules::exclude, verbs},
+    engine::{endpoint::is_rdma, placement::Placement, rules::exclude, verbs},
     failure::Result,
-    peer::{Server, ServerConfig, Token},
+    peer::{Audience, Server, ServerConfig, Token, host_memory, limits_in_words},
     timeline::event::{Feed, NoticeKind},
+    vendor::Vendor,
 };
+
+fn cgroup_limit() -> Option<u64> {
+    let (mut system, own) = (System::new().ok()?, Pid::from_u32(std::process::id()));
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, ProcessRefreshKind::nothing());
+    Some(system.process(own)?.cgroup_limits()?.total_memory)
+}
+
+fn memory_at_hand() -> u64 {
+    let limits = [cgroup_limit(), getrlimit(Resource::As).current, getrlimit(Resource::Data).current];
+    limits.into_iter().flatten().fold(host_memory(), u64::min)
+}
 
 /// Serves until the returned set is dropped. The receiver tells whether a coordinator has come and gone.
 pub fn start(
@@ -47,7 +61,14 @@ pub fn start(
     }
     let (service, watcher) = watch::channel(Service::Awaited);
     let hands = Arc::new(Tester { placement: placement.clone(), token: token.clone(), service });
-    let audience = if token.is_some() { "clients that have the token" } else { "anyone who can reach it" };
+    let audience = Audience(options.allow.clone());
+    let whom = match (audience.0.is_empty(), token.is_some()) {
+        (true, false) => "anyone who can reach it".to_owned(),
+        (true, true) => "clients that have the token".to_owned(),
+        (false, false) => format!("anyone in {audience}"),
+        (false, true) => format!("clients in {audience} that have the token"),
+    };
+    let memory = options.max_memory.unwrap_or_else(|| memory_at_hand() / 2);
     let server = Server::bind(
         options.bind,
         options.port,
@@ -55,13 +76,16 @@ pub fn start(
             placement,
             permissions: options.permit.clone(),
             token,
+            audience,
+            memory: Some(memory),
             hands: Some(hands),
             ..ServerConfig::default()
         },
     )?;
     let port = server.address().map_err(system_failure)?.port();
     let place = options.bind.map_or("every address".to_owned(), |address| address.to_string());
-    feed.notice(NoticeKind::Listening, format!("Listening on port {port} of {place}, for {audience}."));
+    feed.notice(NoticeKind::Listening, format!("Listening on port {port} of {place}, for {whom}."));
+    feed.notice(NoticeKind::Note, format!("Limits: {}.", limits_in_words(memory)));
     let mut tasks = JoinSet::new();
     tasks.spawn(server.serve(feed));
     Ok((tasks, watcher))

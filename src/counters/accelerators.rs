@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::sysfs;
-use crate::{engine::accelerator::Vendor, text::Text};
+use crate::{text::Text, vendor::Vendor};
 
 pub struct Found {
     pub vendor: Vendor,

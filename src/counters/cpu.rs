@@ -1,6 +1,12 @@
 //! CPU use: each core's load through sysinfo, and from /proc what the load consists of.
 
-use std::{collections::HashMap, fs, path::PathBuf, time::Instant};
+use std::{
+    collections::HashMap,
+    fs,
+    path::PathBuf,
+    sync::{Arc, Mutex, PoisonError},
+    time::{Duration, Instant},
+};
 
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, RefreshKind, System};
@@ -43,8 +49,8 @@ pub struct CpuReading {
 }
 
 /// Cumulative figures, by core or by thread.
-#[derive(Default)]
 struct Totals {
+    read_at: Instant,
     ticks: HashMap<usize, Vec<u64>>,
     interrupts: HashMap<usize, u64>,
     engine_nanos: HashMap<String, u64>,
@@ -53,7 +59,7 @@ struct Totals {
 pub struct CpuReader {
     system: Option<System>,
     sysfs: PathBuf,
-    previous: (Instant, Totals),
+    previous: Arc<Totals>,
 }
 
 fn ticks(stat: &str) -> HashMap<usize, Vec<u64>> {
@@ -99,6 +105,14 @@ fn interrupts(table: &str) -> HashMap<usize, u64> {
 }
 
 impl Totals {
+    /// A server has a reader for each client. If each walked every thread, the cost would grow with the square of them.
+    fn recent() -> Arc<Self> {
+        static LATEST: Mutex<Option<Arc<Totals>>> = Mutex::new(None);
+        let mut latest = LATEST.lock().unwrap_or_else(PoisonError::into_inner);
+        latest.take_if(|totals| totals.read_at.elapsed() > Duration::from_millis(100));
+        latest.get_or_insert_with(|| Arc::new(Self::read())).clone()
+    }
+
     fn read() -> Self {
         let engine = |thread: String| {
             sysfs::read(format!("/proc/self/task/{thread}/comm")).filter(|name| name.starts_with("engine-"))?;
@@ -106,6 +120,7 @@ impl Totals {
             Some((thread, nanos))
         };
         Self {
+            read_at: Instant::now(),
             ticks: ticks(&fs::read_to_string("/proc/stat").unwrap_or_default()),
             interrupts: interrupts(&fs::read_to_string("/proc/interrupts").unwrap_or_default()),
             engine_nanos: sysfs::list("/proc/self/task").into_iter().filter_map(engine).collect(),
@@ -116,15 +131,16 @@ impl Totals {
 impl CpuReader {
     pub fn new(sysfs: PathBuf) -> Self {
         let system = System::new_with_specifics(RefreshKind::nothing().with_cpu(CpuRefreshKind::everything())).ok();
-        Self { system, sysfs, previous: (Instant::now(), Totals::read()) }
+        Self { system, sysfs, previous: Totals::recent() }
     }
 
     /// The use since the previous call, which should be at least 200 ms ago.
     pub fn read(&mut self) -> Option<CpuReading> {
         let system = self.system.as_mut()?;
         system.refresh_cpu_usage();
-        let (then, before) = std::mem::replace(&mut self.previous, (Instant::now(), Totals::read()));
-        let (seconds, now) = ((self.previous.0 - then).as_secs_f64(), &self.previous.1);
+        let before = std::mem::replace(&mut self.previous, Totals::recent());
+        let now = &self.previous;
+        let seconds = Some((now.read_at - before.read_at).as_secs_f64()).filter(|seconds| *seconds > 0.0)?;
         let core = |cpu: &sysinfo::Cpu| {
             let number: usize = cpu.name().strip_prefix("cpu")?.parse().ok()?;
             let scaling = |file: &str| {

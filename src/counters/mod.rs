@@ -6,6 +6,8 @@ pub mod catalogue;
 pub mod cpu;
 mod errand;
 mod ethtool;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod host;
 mod ledger;
 mod netlink;

@@ -8,8 +8,8 @@ use crate::{
         catalogue::Severity::*,
         sysfs::{self, PortId},
     },
-    engine::accelerator::Vendor,
     timeline::finding::{Finding, Subject},
+    vendor::Vendor,
 };
 
 /// The first Linux whose RDMA stack takes a dma-buf.

@@ -2,6 +2,7 @@
 
 mod ceiling;
 pub mod checkup;
+pub mod conclusions;
 mod evidence;
 pub mod fleet_rules;
 pub mod gpu_path;

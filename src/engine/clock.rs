@@ -29,9 +29,20 @@ pub fn ticks_per_nano() -> f64 {
     (1u64 << 32) as f64 / CycleClock::new().scale as f64
 }
 
+/// An Arm processor may read its counter ahead of the poll before it, which would shorten a latency.
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+#[inline(always)]
+fn finish_earlier_instructions() {
+    // SAFETY: the barrier changes no register and no memory.
+    unsafe { std::arch::asm!("isb", options(nostack, preserves_flags)) }
+}
+
 impl Clock for CycleClock {
     #[inline(always)]
     fn now(&self) -> u64 {
+        #[cfg(target_arch = "aarch64")]
+        finish_earlier_instructions();
         let ticks = self.source.raw().saturating_sub(self.origin);
         ((u128::from(ticks) * u128::from(self.scale)) >> 32) as u64
     }

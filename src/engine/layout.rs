@@ -9,6 +9,7 @@ use super::{
 pub const LINE: usize = 64;
 /// Small messages take turns over this many bytes, as in perftest.
 pub const CYCLE: usize = 4096;
+const ENGINE_BYTES: u64 = 2 << 20;
 
 /// One engine's memory is a row of lanes, each `[source][target][words]`.
 #[derive(Clone, Copy, Debug)]
@@ -105,10 +106,12 @@ impl Layout {
 }
 
 impl Plan {
-    /// An upper estimate of the bytes that one side needs: buffers, and the queues' own entries.
+    /// An upper estimate of the bytes that one side needs: buffers, the queues' own entries, and each engine's
+    /// histograms.
     pub fn footprint(&self, side: Side) -> u64 {
         let receives = if self.has_arrivals() { self.rx_depth } else { 0 };
         let queues = u64::from(self.tx_depth + self.post_list + receives) * 256;
-        (Layout::new(self, side, 1, CYCLE).lane_len() as u64 + queues).saturating_mul(self.qps.into())
+        let lanes = (Layout::new(self, side, 1, CYCLE).lane_len() as u64 + queues).saturating_mul(self.qps.into());
+        lanes.saturating_add(u64::from(self.threads) * ENGINE_BYTES)
     }
 }

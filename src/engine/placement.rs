@@ -6,12 +6,12 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    accelerator::{Accelerator, CudaMemory, Vendor},
+    accelerator::{Accelerator, CudaMemory},
     cipher::Wrapping,
     plan::{Carrier, Plan, Test},
     rules::{exclude, require},
 };
-use crate::{failure::Result, text::Text};
+use crate::{failure::Result, text::Text, vendor::Vendor};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum LinkLayer {

@@ -2,31 +2,32 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt};
 use tokio::{
+    io::{AsyncWriteExt, BufReader},
     net::{
         TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
-    sync::mpsc,
+    sync::{mpsc, watch},
     task::JoinHandle,
     time::timeout,
 };
-use tokio_util::codec::{FramedRead, FramedWrite, LengthDelimitedCodec};
 
-use super::{peer_lost, wire::Message};
+use super::{
+    framing::{self, Arrival, Standing},
+    peer_lost,
+    wire::Message,
+};
 use crate::failure::{Failure, Result};
 
 const HEARTBEAT: Duration = Duration::from_millis(500);
 const SILENCE: Duration = Duration::from_secs(5);
-/// Room for the keys of the most QPs that a plan may have.
-const LARGEST_FRAME: usize = 8 << 20;
 const MOST_UNSENT: usize = 1024;
 
 pub struct Control {
     outbox: Outbox,
-    inbox: mpsc::Receiver<Result<Message>>,
+    inbox: mpsc::Receiver<Result<Arrival>>,
+    standing: watch::Sender<Standing>,
     reader: JoinHandle<()>,
     writer: JoinHandle<()>,
 }
@@ -44,42 +45,33 @@ impl Outbox {
     }
 }
 
-fn codec() -> LengthDelimitedCodec {
-    LengthDelimitedCodec::builder().max_frame_length(LARGEST_FRAME).new_codec()
-}
-
-async fn read(socket: OwnedReadHalf, inbox: mpsc::Sender<Result<Message>>, aside: impl Fn(Message) -> Option<Message>) {
-    let mut frames = FramedRead::new(socket, codec());
+async fn read(
+    socket: OwnedReadHalf,
+    standing: watch::Receiver<Standing>,
+    inbox: mpsc::Sender<Result<Arrival>>,
+    aside: impl Fn(Message) -> Option<Message>,
+) {
+    let mut socket = BufReader::new(socket);
     let failure = loop {
-        let frame = match timeout(SILENCE, frames.next()).await {
-            Ok(Some(Ok(frame))) => frame,
-            Ok(Some(Err(error))) => break peer_lost(error),
-            Ok(None) => break peer_lost("it closed the connection"),
+        let (message, share) = match timeout(SILENCE, framing::read(&mut socket, &standing)).await {
+            Ok(Ok(arrival)) => arrival,
+            Ok(Err(failure)) => break failure,
             Err(_) => break peer_lost(format!("no heartbeat for {} s", SILENCE.as_secs())),
         };
-        match serde_json::from_slice(&frame).map(&aside) {
-            Ok(None | Some(Message::Heartbeat | Message::Unknown)) => {}
-            Ok(Some(message)) => {
-                if inbox.send(Ok(message)).await.is_err() {
-                    return;
-                }
-            }
-            Err(error) => {
-                break Failure::setup(
-                    format!("a control message was not understood: {error}"),
-                    "Update the older of the two ends.",
-                );
-            }
+        let wanted = aside(message).filter(|message| !matches!(message, Message::Heartbeat | Message::Unknown));
+        if let Some(message) = wanted
+            && inbox.send(Ok((message, share))).await.is_err()
+        {
+            return;
         }
     };
     let _ = inbox.send(Err(failure)).await;
 }
 
-async fn write(socket: OwnedWriteHalf, mut outbox: mpsc::Receiver<Option<Message>>) {
-    let mut frames = FramedWrite::new(socket, codec());
+async fn write(mut socket: OwnedWriteHalf, mut outbox: mpsc::Receiver<Option<Message>>) {
     while let Some(Some(message)) = timeout(HEARTBEAT, outbox.recv()).await.unwrap_or(Some(Some(Message::Heartbeat))) {
-        let Ok(frame) = serde_json::to_vec(&message) else { return };
-        if !matches!(timeout(SILENCE, frames.send(Bytes::from(frame))).await, Ok(Ok(()))) {
+        let Ok(frame) = framing::encode(&message) else { return };
+        if !matches!(timeout(SILENCE, socket.write_all(&frame)).await, Ok(Ok(()))) {
             return;
         }
     }
@@ -87,16 +79,25 @@ async fn write(socket: OwnedWriteHalf, mut outbox: mpsc::Receiver<Option<Message
 
 impl Control {
     /// `aside` sees each message first, and keeps those that belong to no exchange.
-    pub fn new(socket: TcpStream, aside: impl Fn(Message) -> Option<Message> + Send + Sync + 'static) -> Self {
+    pub fn new(
+        socket: TcpStream,
+        standing: Standing,
+        aside: impl Fn(Message) -> Option<Message> + Send + Sync + 'static,
+    ) -> Self {
         let _ = socket.set_nodelay(true);
-        let (incoming, outgoing) = socket.into_split();
+        let ((incoming, outgoing), (standing, seen)) = (socket.into_split(), watch::channel(standing));
         let ((received, inbox), (outbox, unsent)) = (mpsc::channel(4), mpsc::channel(MOST_UNSENT));
         Self {
             outbox: Outbox(outbox),
             inbox,
-            reader: tokio::spawn(read(incoming, received, aside)),
+            standing,
+            reader: tokio::spawn(read(incoming, seen, received, aside)),
             writer: tokio::spawn(write(outgoing, unsent)),
         }
+    }
+
+    pub fn promote(&self, standing: Standing) {
+        self.standing.send_replace(standing);
     }
 
     pub fn outbox(&self) -> &Outbox {
@@ -110,7 +111,8 @@ impl Control {
 
     /// The next message, a failure of the peer's included. Safe to cancel.
     pub async fn next(&mut self) -> Result<Message> {
-        self.inbox.recv().await.unwrap_or_else(|| Err(peer_lost("the connection has ended")))
+        let arrival = self.inbox.recv().await.unwrap_or_else(|| Err(peer_lost("the connection has ended")));
+        arrival.map(|(message, _share)| message)
     }
 
     /// The next message of an exchange.

@@ -12,11 +12,13 @@ use tokio::{
 };
 
 use super::{
+    budget::HANDSHAKE,
     control::{Control, Outbox},
+    framing::Standing,
     greeting::{self, Greeting},
     peer_lost,
-    server::{HANDSHAKE, Shared},
-    session::{Target, dial, resolve, unreachable},
+    route::{Target, dial, resolve, unreachable},
+    server::Shared,
     token::{Token, introduce},
     wire::Message,
 };
@@ -74,6 +76,8 @@ pub(super) async fn obey(shared: &Shared, control: &mut Control) -> Result<()> {
     let hands = shared.config.hands.as_ref().filter(|_| shared.config.token.is_some()).ok_or_else(|| {
         Failure::setup("a server acts for a fleet only with a token", "Give `serve` and `fleet` the same --token-file.")
     })?;
+    let _seat = shared.budget.seat()?;
+    control.promote(Standing::Trusted);
     control.send(Message::Enlisted { adapters: hands.enlist().await });
     // Closing is how a coordinator says goodbye, also in the middle of a test.
     while let Ok(message) = control.receive().await {
@@ -134,7 +138,7 @@ impl Agent {
         if answer != greeting::CONTROL {
             return Err(Failure::setup("what listens there is not rdmascope", "Start `rdmascope serve` on that port."));
         }
-        let mut control = Control::new(socket, Some);
+        let mut control = Control::new(socket, Standing::Trusted, Some);
         let join = async {
             introduce(&mut control, Side::Client, Some(token)).await?;
             control.send(Message::Enlist);

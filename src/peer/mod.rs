@@ -1,15 +1,21 @@
 //! The control connection: our own protocol and its server, and perftest's script for a stock peer.
 
 mod agreement;
+mod audience;
 mod budget;
 mod client;
 mod control;
 mod data;
+mod door;
 mod fleet;
+mod framing;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod greeting;
 mod limits;
 mod perftest;
 mod reception;
+mod route;
 mod scope;
 mod server;
 mod session;
@@ -20,14 +26,16 @@ mod wire;
 
 pub use self::{
     agreement::Expectation,
-    budget::Permission,
+    audience::Audience,
+    budget::{Permission, host_memory, limits_in_words},
     fleet::{Adapter, Agent, Gate, Hands, Order, Word},
     limits::Limits,
     perftest::{Manner, Stock},
     reception::{Caller, await_caller},
+    route::Target,
     scope::Scope,
     server::{Server, ServerConfig},
-    session::{Session, Target},
+    session::Session,
     token::Token,
     traffic::{Halt, Run},
 };

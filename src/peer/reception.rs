@@ -14,8 +14,9 @@ use super::{
     budget::Permission,
     greeting::{self, Greeting},
     perftest::{PATIENCE, Wire},
+    route::{Target, check_host},
     server::{Server, ServerConfig},
-    session::{Session, Target, check_host},
+    session::Session,
 };
 use crate::{
     engine::{
@@ -84,10 +85,9 @@ pub async fn await_caller(
     let config = ServerConfig {
         placement: placement.clone(),
         permissions,
-        token: None,
         expected: Some(expected),
         ipv6: target.wishes(plan).ipv6,
-        hands: None,
+        ..ServerConfig::default()
     };
     let server = Server::bind(target.source, target.port, config)?;
     let everywhere: IpAddr =

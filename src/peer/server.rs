@@ -3,10 +3,7 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr},
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::{Arc, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -14,39 +11,41 @@ use rustix::net::sockopt;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpSocket, TcpStream},
-    sync::{OwnedSemaphorePermit, Semaphore},
+    sync::Semaphore,
+    task::JoinSet,
     time::timeout,
 };
 
 use super::{
     agreement::Expectation,
-    budget::{Budget, MOST_CLIENTS, Permission},
-    control::Control,
+    audience::Audience,
+    budget::{Budget, HANDSHAKE, MOST_WAITING, Permission},
     data::Switchboard,
+    door,
     fleet::Hands,
     greeting::{self, Greeting},
     peer_lost,
-    token::{Token, introduce},
+    token::Token,
     visit::Visit,
     wire::Message,
 };
 use crate::{
-    engine::{
-        placement::Placement,
-        plan::{Carrier, Side},
-    },
+    engine::{placement::Placement, plan::Carrier},
     failure::{Cause, Failure, Result},
-    timeline::event::{Event, Feed, NoticeKind},
+    timeline::event::Feed,
 };
 
-pub(super) const HANDSHAKE: Duration = Duration::from_secs(5);
-const MOST_HANDSHAKES: usize = 2048;
+/// Callers outside the audience that are told so at one time. Any more are only cut off.
+const MOST_TURNED_AWAY: usize = 32;
 
 #[derive(Clone, Default)]
 pub struct ServerConfig {
     pub placement: Placement,
     pub permissions: Vec<Permission>,
     pub token: Option<Token>,
+    pub audience: Audience,
+    /// The bytes for all tests together; nothing for half of the host's memory.
+    pub memory: Option<u64>,
     /// A one-shot server's own options.
     pub expected: Option<Expectation>,
     /// The family of its GID, where the client leaves that open.
@@ -64,8 +63,7 @@ pub(super) struct Shared {
     pub config: ServerConfig,
     pub budget: Budget,
     pub switchboard: Switchboard,
-    clients: Semaphore,
-    visitors: AtomicU64,
+    pub visitors: AtomicU64,
 }
 
 fn listen(address: SocketAddr) -> io::Result<TcpListener> {
@@ -90,15 +88,20 @@ impl Server {
                     format!("port {port} is already in use"),
                     format!("`ss -ltnp sport = :{port}` shows by whom. Choose another with -p, at both ends."),
                 ),
+                io::ErrorKind::AddrNotAvailable => Failure::new(
+                    Cause::NoContact,
+                    format!("cannot listen on {}: it is no address of this host", address.unwrap_or(everywhere)),
+                    "`ip address` lists those that it has.",
+                ),
                 _ => Failure::new(
                     Cause::NoContact,
                     format!("cannot listen on port {port}: {error}"),
                     "Choose a port above 1023 with -p.",
                 ),
             })?;
-        let (budget, clients) = (Budget::new(config.permissions.clone()), Semaphore::new(MOST_CLIENTS));
+        let budget = Budget::new(config.permissions.clone(), config.memory);
         let (switchboard, visitors) = Default::default();
-        Ok(Self { listener, shared: Arc::new(Shared { config, budget, switchboard, clients, visitors }) })
+        Ok(Self { listener, shared: Arc::new(Shared { config, budget, switchboard, visitors }) })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -123,7 +126,7 @@ impl Server {
         feed: Feed,
         linger: Duration,
     ) -> Result<()> {
-        let (shared, mut tasks) = (self.shared.clone(), tokio::task::JoinSet::new());
+        let (shared, mut tasks) = (self.shared.clone(), JoinSet::new());
         if transport == Carrier::Tcp {
             tasks.spawn(self.put_data_through());
         } else {
@@ -132,20 +135,14 @@ impl Server {
         let [address, reached] =
             [socket.peer_addr(), socket.local_addr()].map(|found| found.map(|address| address.ip().to_canonical()));
         socket.write_all(&greeting::CONTROL).await.map_err(peer_lost)?;
-        let mut visit = Visit::new(&shared, Control::new(socket, Some), feed, address.map_err(peer_lost)?);
-        let served = async {
-            timeout(HANDSHAKE, introduce(&mut visit.control, Side::Server, None))
-                .await
-                .map_err(|_| Control::out_of_turn())??;
-            visit.serve(reached.map_err(peer_lost)?).await
-        };
-        let served = served.await;
+        let mut visit = Visit::new(&shared, socket, feed, address.map_err(peer_lost)?, None);
+        let served = visit.serve(reached.map_err(peer_lost)?).await;
         match &served {
             Ok(()) => tokio::time::sleep(linger).await,
             Err(failure) => visit.control.send(Message::Failed { failure: failure.clone() }),
         }
         visit.release().await;
-        visit.control.close().await;
+        visit.leave().await;
         served
     }
 
@@ -162,61 +159,20 @@ impl Server {
 
     /// Serves until it is dropped, which also ends its clients' tests.
     pub async fn serve(self, feed: Feed) {
-        let (handshakes, mut visits) = (Arc::new(Semaphore::new(MOST_HANDSHAKES)), tokio::task::JoinSet::new());
+        let [waiting, turned_away] = [MOST_WAITING, MOST_TURNED_AWAY].map(|most| Arc::new(Semaphore::new(most)));
+        let mut visits = JoinSet::new();
         loop {
-            let (socket, address) = self.accept().await;
-            while visits.try_join_next().is_some() {}
-            if let Ok(place) = handshakes.clone().try_acquire_owned() {
-                visits.spawn(answer(self.shared.clone(), socket, address.ip().to_canonical(), place, feed.clone()));
-            }
+            let (socket, address) = tokio::select! {
+                (socket, address) = self.accept() => (socket, address.ip().to_canonical()),
+                Some(_) = visits.join_next() => continue,
+            };
+            let (shared, feed) = (self.shared.clone(), feed.clone());
+            let is_admitted = shared.config.audience.admits(address);
+            match (if is_admitted { &waiting } else { &turned_away }).clone().try_acquire_owned() {
+                Ok(place) if is_admitted => visits.spawn(door::answer(shared, socket, address, place, feed)),
+                Ok(place) => visits.spawn(door::turn_away(socket, address, place, feed)),
+                Err(_) => continue,
+            };
         }
     }
-}
-
-async fn answer(shared: Arc<Shared>, mut socket: TcpStream, address: IpAddr, place: OwnedSemaphorePermit, feed: Feed) {
-    let mut first = Greeting::default();
-    let (Ok(Ok(_)), Ok(reached)) = (timeout(HANDSHAKE, socket.read_exact(&mut first)).await, socket.local_addr())
-    else {
-        return;
-    };
-    if first == greeting::DATA {
-        let _ = timeout(HANDSHAKE, shared.switchboard.put_through(socket)).await;
-        return;
-    }
-    if first != greeting::CONTROL {
-        if greeting::perftest_version(&first).is_some() {
-            let advice = "it never says which test it wants. Run `rdmascope ib_write_bw` or the matching name here, or `rdmascope run` there";
-            feed.notice(NoticeKind::Note, format!("Turned away a perftest client at {address}: {advice}."));
-        }
-        return;
-    }
-    let _ = socket.write_all(&greeting::CONTROL).await;
-    let mut control = Control::new(socket, Some);
-    let Ok(introduced) = timeout(HANDSHAKE, introduce(&mut control, Side::Server, shared.config.token.as_ref())).await
-    else {
-        return;
-    };
-    drop(place);
-    let seat = introduced.and_then(|()| {
-        let busy = || {
-            Failure::setup(format!("the server already has {MOST_CLIENTS} clients"), "Try again when one has finished.")
-        };
-        shared.clients.try_acquire().map_err(|_| busy())
-    });
-    let feed = feed.for_client(shared.visitors.fetch_add(1, Ordering::Relaxed) + 1);
-    feed.notice(NoticeKind::ClientCame, format!("{address} connected"));
-    let mut visit = Visit::new(&shared, control, feed.clone(), address);
-    let served = match &seat {
-        Ok(_) => visit.serve(reached.ip().to_canonical()).await,
-        Err(refusal) => Err(refusal.clone()),
-    };
-    visit.release().await;
-    if let Err(failure) = served {
-        visit.control.send(Message::Failed { failure: failure.clone() });
-        feed.send(Event::Failed(failure));
-    }
-    drop(seat);
-    visit.control.close().await;
-    feed.notice(NoticeKind::ClientLeft, format!("{address} left"));
-    feed.send(Event::Finished);
 }

@@ -2,22 +2,22 @@
 //! client.
 
 use std::{
-    io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     sync::Arc,
 };
 
 use clap::ValueEnum;
-use tokio::{net::TcpStream, sync::OwnedSemaphorePermit, task::JoinSet};
+use tokio::{sync::OwnedSemaphorePermit, task::JoinSet};
 
 use super::{
     budget::{Budget, Permission},
     client::Client,
     control::Control,
-    data,
+    framing::Standing,
     greeting::{self, Greeting},
     limits::Limits,
-    perftest::{Line, Manner, Stock, Wire},
+    perftest::{Line, Stock, Wire},
+    route::{Target, check_host, choose_site, dial, resolve, unreachable},
     server::{Server, ServerConfig},
     token::{Token, introduce},
     traffic::Run,
@@ -31,9 +31,9 @@ use crate::{
         loops::PeerKind,
         placement::Placement,
         plan::{Carrier, Length, Plan, Side, Test},
-        verbs::{Wishes, device_names},
+        verbs::Wishes,
     },
-    failure::{Cause, Failure, Result},
+    failure::{Failure, Result},
     text::Text,
     timeline::{
         event::{self, Event, Feed, NoticeKind, Whose},
@@ -41,30 +41,6 @@ use crate::{
         segment::{End, Meeting, Segment, SweepPoint, Wiring},
     },
 };
-
-/// Whom to test against, and how to get there.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Target {
-    /// Nothing runs the other end in this process.
-    pub host: Option<Text>,
-    pub port: u16,
-    pub source: Option<IpAddr>,
-    pub ipv6_control: bool,
-    pub ipv6_gid: bool,
-    pub both_ports: bool,
-    pub peer_devices: Vec<Text>,
-    pub token: Option<Token>,
-    pub manner: Manner,
-    /// There is no control connection: for a multicast receiver, or one end of a raw test.
-    pub is_connectionless: bool,
-}
-
-impl Target {
-    pub fn wishes(&self, plan: &Plan) -> Wishes {
-        let ipv6 = self.ipv6_gid.then_some(true).or(plan.multicast.map(|group| group.to_ipv4_mapped().is_none()));
-        Wishes { addresses: Vec::new(), ipv6, both_ports: self.both_ports, needs_gid: plan.multicast.is_some() }
-    }
-}
 
 enum Far {
     Ours(Client),
@@ -83,73 +59,6 @@ pub struct Session {
     pub peer: End,
     /// The other end, where it runs in this process.
     own_server: JoinSet<()>,
-}
-
-/// Opening a device can take a while, and must not hold up the heartbeat.
-pub(super) async fn choose_site(carrier: Carrier, placement: &Placement, wishes: Wishes) -> Result<Site> {
-    let placement = placement.clone();
-    blocking(move || Site::choose(carrier, &placement, &wishes)).await
-}
-
-/// What is wrong here is said first, and before a one-shot peer is used up.
-pub(super) async fn check_host(target: &Target, plan: &Plan, placement: &Placement) -> Result<()> {
-    let (wishes, plan, placement) = (target.wishes(plan), plan.clone(), placement.clone());
-    blocking(move || {
-        placement.accelerator.as_ref().map_or(Ok(()), |accelerator| accelerator.check())?;
-        let site = Site::choose(plan.transport, &placement, &wishes)?;
-        // Without -d, the route to the peer may yet lead to another device.
-        let is_final = !placement.devices.is_empty() || device_names().len() == 1;
-        if is_final { site.check(&plan, &placement) } else { Ok(()) }
-    })
-    .await
-}
-
-pub(super) async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
-    tokio::task::spawn_blocking(work).await.map_err(super::peer_lost)?
-}
-
-pub(super) async fn resolve(host: &str, target: &Target) -> Result<Vec<SocketAddr>> {
-    let bare = host.trim_start_matches('[').trim_end_matches(']');
-    let unknown = |why: String| {
-        Failure::setup(
-            format!("cannot resolve {host}: {why}"),
-            "Check the name, or give an address; the port goes with -p.",
-        )
-    };
-    let found = tokio::net::lookup_host((bare, target.port)).await.map_err(|error| unknown(error.to_string()))?;
-    let family = target.source.map(|source| source.is_ipv6()).or(target.ipv6_control.then_some(true));
-    let mut addresses: Vec<SocketAddr> =
-        found.filter(|address| family.is_none_or(|ipv6| address.is_ipv6() == ipv6)).collect();
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    if addresses.is_empty() {
-        Err(unknown("it has no address of the family that was asked for".into()))
-    } else {
-        Ok(addresses)
-    }
-}
-
-pub(super) async fn dial(addresses: &[SocketAddr], source: Option<IpAddr>) -> io::Result<TcpStream> {
-    let mut first_error = None;
-    for address in addresses {
-        match data::dial(source, *address).await {
-            Ok(socket) => return Ok(socket),
-            Err(error) => first_error.get_or_insert(error),
-        };
-    }
-    Err(first_error.unwrap_or(io::ErrorKind::NotFound.into()))
-}
-
-pub(super) fn unreachable(server: SocketAddr, error: &io::Error) -> Failure {
-    let cannot = format!("cannot connect to {server}: {error}");
-    let (message, hint) = match error.kind() {
-        io::ErrorKind::ConnectionRefused => (
-            format!("nobody is listening on {server}"),
-            "Start `rdmascope serve` or the matching perftest server there first, with the same -p.",
-        ),
-        io::ErrorKind::AddrNotAvailable => (cannot, "--bind-source-ip must be an address of this host."),
-        _ => (cannot, "Check the route, and that no firewall blocks this TCP port."),
-    };
-    Failure::new(Cause::NoContact, message, hint)
 }
 
 /// The other end of a test without HOST. A token of the moment keeps other local users out.
@@ -215,8 +124,11 @@ impl Session {
         let mut notes = Vec::new();
         let (far, site, peer) = match (line.exchange(&greeting::CONTROL).await?, line) {
             (greeting::CONTROL, Line { wire: Wire::Tcp(socket), .. }) => {
-                let mut client =
-                    Client { control: Control::new(socket, observer(feed.clone())), source: target.source, server };
+                let mut client = Client {
+                    control: Control::new(socket, Standing::Trusted, observer(feed.clone())),
+                    source: target.source,
+                    server,
+                };
                 introduce(&mut client.control, Side::Client, token.as_ref()).await?;
                 let (transport, devices) = (plan.transport, target.peer_devices.clone());
                 let wanted = Wanted {

@@ -107,6 +107,10 @@ impl Readings {
         self.add(HERE, sample);
     }
 
+    pub fn add_peers(&mut self, sample: Sample) {
+        self.add(PEER, sample);
+    }
+
     fn publish(&mut self) {
         let plan = &self.segment.plan;
         let window = plan.margin_ns..plan.length.nanos().map_or(u64::MAX, |nanos| nanos.saturating_sub(plan.margin_ns));
@@ -175,7 +179,7 @@ pub(super) async fn follow(control: &mut Control, crew: &mut Crew, mut run: Run)
             progress = crew.progress(), if ours.is_none() => match progress {
                 Progress::Sample(sample) => {
                     control.outbox().offer(Message::Sample { sample: sample.clone() });
-                    readings.add(HERE, sample);
+                    readings.add_own(sample);
                 }
                 Progress::Sent(messages) => control.send(Message::Sent { messages }),
                 Progress::Failed(reason) => {
@@ -192,7 +196,7 @@ pub(super) async fn follow(control: &mut Control, crew: &mut Crew, mut run: Run)
                 Ok(Message::Sample { sample }) => {
                     peer_so_far.latency.merge(&sample.latency);
                     (peer_so_far.elapsed_ns, peer_so_far.totals) = (sample.elapsed_ns, sample.totals);
-                    readings.add(PEER, sample);
+                    readings.add_peers(sample);
                 }
                 Ok(Message::Sent { messages }) => crew.command_each(messages.into_iter().map(Command::PeerSent)),
                 Ok(Message::Finish) => crew.command(Command::Finish),

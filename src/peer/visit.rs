@@ -1,23 +1,28 @@
 //! One client's stay at the server: its ports are chosen once, then each plan is prepared and run.
 
-use std::{net::IpAddr, sync::Arc};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use tokio::{
+    net::TcpStream,
     sync::{OwnedSemaphorePermit, watch},
     time::timeout,
 };
 
 use super::{
     agreement::mismatch,
+    budget::{FIRST_PLAN, HANDSHAKE, Permission},
     control::Control,
     fleet,
+    framing::Standing,
+    route::choose_site,
     scope::Scope,
-    server::{HANDSHAKE, ServerConfig, Shared},
-    session::choose_site,
+    server::Shared,
+    token::introduce,
     traffic::{self, Halt, Run},
     wire::{Message, Wanted},
 };
 use crate::{
+    counters::sampler::Sampler,
     engine::{
         crew::{Crew, Terms},
         endpoint::{Site, is_rdma},
@@ -49,46 +54,84 @@ pub struct Visit<'a> {
     feed: Feed,
     address: IpAddr,
     test: Option<Test>,
+    /// Its place among the waiting connections, and later its seat.
+    place: Option<OwnedSemaphorePermit>,
+    sampler: Option<Sampler>,
+    early_sampling: Option<OwnedSemaphorePermit>,
+}
+
+async fn within<T>(limit: Duration, what: &str, step: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = || Failure::setup(format!("the server got no {what} within {} s", limit.as_secs()), "Try again.");
+    timeout(limit, step).await.map_err(|_| late())?
 }
 
 impl<'a> Visit<'a> {
-    pub fn new(shared: &'a Shared, control: Control, feed: Feed, address: IpAddr) -> Self {
-        Self { shared, control, feed, address, test: None }
+    pub fn new(
+        shared: &'a Shared,
+        socket: TcpStream,
+        feed: Feed,
+        address: IpAddr,
+        place: Option<OwnedSemaphorePermit>,
+    ) -> Self {
+        let control = Control::new(socket, Standing::Stranger, Some);
+        Self { shared, control, feed, address, test: None, place, sampler: None, early_sampling: None }
     }
 
     pub async fn serve(&mut self, reached: IpAddr) -> Result<()> {
-        let wanted = match timeout(HANDSHAKE, self.control.receive()).await {
-            Ok(Ok(Message::Locate { wanted })) => wanted,
-            Ok(Ok(Message::Enlist)) => return fleet::obey(self.shared, &mut self.control).await,
+        let Shared { config, budget, .. } = self.shared;
+        within(HANDSHAKE, "handshake", introduce(&mut self.control, Side::Server, config.token.as_ref())).await?;
+        self.control.promote(budget.waiting());
+        let wanted = match within(HANDSHAKE, "request", self.control.receive()).await? {
+            Message::Locate { wanted } => wanted,
+            Message::Enlist => return fleet::obey(self.shared, &mut self.control).await,
             _ => return Err(Control::out_of_turn()),
         };
-        let (site, placement) = Self::locate(&self.shared.config, &wanted, reached).await?;
+        let (site, placement) = Self::locate(self.shared, &wanted, reached).await?;
         let mut end = End::here(site.endpoints.clone(), &placement.sysfs);
-        if let Some(most) = self.shared.config.expected.as_ref().and_then(|expected| expected.plan.mtu) {
+        if let Some(most) = config.expected.as_ref().and_then(|expected| expected.plan.mtu) {
             end.endpoints.iter_mut().for_each(|endpoint| endpoint.mtu = endpoint.mtu.map(|mtu| mtu.min(most)));
         }
         self.control.send(Message::Located { end: end.clone(), notes: site.notes.clone() });
-        let (feed, outbox) = (self.feed.clone(), self.control.outbox().clone());
-        let sampler = Scope::of(&end, &site).survey(&placement.sysfs).start(move |observation| {
-            outbox.offer(Message::Observed { observation: observation.clone() });
-            feed.send(Event::Observed(Whose::Here, observation));
-        });
+        self.early_sampling = budget.early_sampler();
+        if self.early_sampling.is_some() {
+            self.start_sampling(&end, &site, &placement);
+        }
         let served = self.run_plans(wanted.transport, &end, &site, &placement).await;
-        sampler.finish().await;
+        if let Some(sampler) = self.sampler.take() {
+            sampler.finish().await;
+        }
         served
+    }
+
+    fn start_sampling(&mut self, end: &End, site: &Site, placement: &Placement) {
+        let (feed, outbox) = (self.feed.clone(), self.control.outbox().clone());
+        self.sampler.get_or_insert_with(|| {
+            Scope::of(end, site).survey(&placement.sysfs).start(move |observation| {
+                outbox.offer(Message::Observed { observation: observation.clone() });
+                feed.send(Event::Observed(Whose::Here, observation));
+            })
+        });
     }
 
     async fn run_plans(&mut self, transport: Carrier, end: &End, site: &Site, placement: &Placement) -> Result<()> {
         let (expected, mut index, mut has_run) = (self.shared.config.expected.as_ref(), 0, false);
         loop {
-            match self.control.receive().await {
+            let next = match index {
+                0 => within(FIRST_PLAN, "plan", self.control.receive()).await,
+                _ => self.control.receive().await,
+            };
+            match next {
                 Ok(Message::Prepare { plan, mtu, end: client, keys })
                     if plan.transport == transport && !plan.is_alone() =>
                 {
                     let plan = expected.map_or_else(|| Ok((*plan).clone()), |expected| expected.agree(&plan, mtu))?;
                     self.release().await;
                     let peer = End { host: format!("{} ({})", client.host, self.address).into(), ..client };
+                    let share = self.shared.budget.grant(&plan, Side::Server)?;
                     if index == 0 {
+                        (self.place, self.early_sampling) = (Some(self.shared.budget.seat()?), None);
+                        self.control.promote(Standing::Trusted);
+                        self.start_sampling(end, site, placement);
                         self.feed.send(Event::Met(Arc::new(Meeting {
                             here: end.clone(),
                             peer: peer.clone(),
@@ -99,7 +142,7 @@ impl<'a> Visit<'a> {
                     let wiring = Wiring { mtu: mtu.clamp(256, 4096), here: Vec::new(), peer: keys };
                     let segment =
                         Segment { index, plan, side, here, peer, peer_kind, is_local: false, sweep: None, wiring };
-                    self.prepare(segment, site, placement).await?;
+                    self.prepare(segment, share, site, placement).await?;
                     index += 1;
                 }
                 Ok(Message::Start { length, warm_up }) => {
@@ -126,7 +169,14 @@ impl<'a> Visit<'a> {
         }
     }
 
-    async fn locate(config: &ServerConfig, wanted: &Wanted, reached: IpAddr) -> Result<(Site, Placement)> {
+    async fn locate(
+        Shared { config, budget, .. }: &Shared,
+        wanted: &Wanted,
+        reached: IpAddr,
+    ) -> Result<(Site, Placement)> {
+        if wanted.transport == Carrier::Packet {
+            budget.permit(Permission::Raw)?;
+        }
         let mut placement = config.placement.clone();
         if config.expected.as_ref().is_some_and(|expected| expected.plan.transport != wanted.transport) {
             return Err(mismatch("-d tcp"));
@@ -150,12 +200,18 @@ impl<'a> Visit<'a> {
             both_ports: wanted.both_ports,
             needs_gid: wanted.needs_gid,
         };
+        let _turn = budget.searches.acquire().await;
         Ok((choose_site(wanted.transport, &placement, wishes).await?, placement))
     }
 
-    async fn prepare(&mut self, segment: Segment, site: &Site, placement: &Placement) -> Result<()> {
+    async fn prepare(
+        &mut self,
+        segment: Segment,
+        share: Vec<OwnedSemaphorePermit>,
+        site: &Site,
+        placement: &Placement,
+    ) -> Result<()> {
         let (plan, mtu, peer_keys) = (segment.plan.clone(), segment.wiring.mtu, &segment.wiring.peer.clone());
-        let share = self.shared.budget.grant(&plan, Side::Server)?;
         let crew = Crew::open(&plan, Side::Server, site, placement, Terms { mtu, cycle: CYCLE }).await?;
         let Test { crew, segment, .. } = self.test.insert(Test { crew, segment, _share: share });
         (segment.here.engines, segment.wiring.here) = (crew.facts.clone(), crew.keys.clone());
@@ -190,6 +246,12 @@ impl<'a> Visit<'a> {
         if let Some(test) = self.test.take() {
             test.crew.dismiss().await;
         }
+    }
+
+    /// Call `release` first.
+    pub async fn leave(self) {
+        drop(self.early_sampling);
+        self.control.close().await;
     }
 }
 

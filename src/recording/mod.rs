@@ -9,6 +9,8 @@ mod recorder;
 mod tests;
 mod writer;
 
+#[cfg(any(test, fuzzing))]
+pub use self::format::{SIGNATURE, VERSION};
 pub use self::{
     reader::{Outline, Recording},
     recorder::{Context, Recorder},

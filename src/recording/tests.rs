@@ -9,7 +9,7 @@ use std::{
 
 use super::{writer::Writer, *};
 use crate::{
-    app::Conclusions,
+    diagnosis::conclusions::Conclusions,
     engine::plan::Plan,
     report::{Format, Reporter, digest::Digest},
     timeline::{

@@ -8,6 +8,7 @@ pub mod scripted;
 
 use std::{
     io::{BufRead, BufReader, Write},
+    os::fd::AsFd,
     path::{Path, PathBuf},
     process::{Child, ChildStdout, Command, Output, Stdio},
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
@@ -22,7 +23,7 @@ fn build(name: &str) -> PathBuf {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("tests/lab/{name}.c"));
     assert!(
         Command::new("cc")
-            .args(["-O2", "-shared", "-fPIC", "-o"])
+            .args(["-O2", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-o"])
             .arg(&library)
             .arg(source)
             .status()
@@ -39,6 +40,8 @@ pub static LOOPNIC: LazyLock<PathBuf> = LazyLock::new(|| build("loopnic"));
 
 /// The reference NIC with the features of mlx5 and EFA. It logs calls, and enforces their manuals' rules.
 pub static VENDOR_NIC: LazyLock<PathBuf> = LazyLock::new(|| build("refnic_vendor"));
+/// Preloaded ahead of a stand-in NIC, it fails one call.
+pub static FAILING: LazyLock<PathBuf> = LazyLock::new(|| build("failing"));
 /// A folder for `LD_LIBRARY_PATH`, with the stand-in for each accelerator vendor's library under that library's name.
 pub static REFGPU: LazyLock<PathBuf> = LazyLock::new(|| {
     let library = build("refgpu");
@@ -56,12 +59,19 @@ pub fn alone() -> MutexGuard<'static, ()> {
     TURN.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The words that start the binary: those of `TESTS_UNDER`, such as a memory checker's, and its path.
+pub fn program() -> Vec<String> {
+    let mut words = shlex::split(&std::env::var("TESTS_UNDER").unwrap_or_default()).unwrap();
+    words.push(BINARY.to_owned());
+    words
+}
+
 /// `line` is split as a shell would; leading `NAME=value` words go to the environment.
 pub fn command(line: &str) -> Command {
     let words = shlex::split(line).unwrap();
     let settings = words.iter().take_while(|word| word.contains('=') && !word.starts_with('-')).count();
     let mut command = Command::new("timeout");
-    command.args(["-k", "5", "60", BINARY]).args(&words[settings..]).stdin(Stdio::null());
+    command.args(["-k", "5", "60"]).args(program()).args(&words[settings..]).stdin(Stdio::null());
     command.envs(words[..settings].iter().map(|word| word.split_once('=').unwrap()));
     command
 }
@@ -171,15 +181,32 @@ impl Background {
 
     /// A server on a free port of the loopback address, and that port.
     pub fn server(options: &str) -> (Self, u16) {
-        let mut server = Self::start(&format!("serve -p 0 --bind 127.0.0.1 {options}"));
-        let greeting = server.next("event");
+        let line = format!("serve -p 0 --bind 127.0.0.1 --json {options}");
+        Self::listening(Command::new(BINARY).args(shlex::split(&line).unwrap()))
+    }
+
+    pub fn listening(command: &mut Command) -> (Self, u16) {
+        let mut server = Self::of(command);
+        let [greeting, _limits] = [(); 2].map(|()| server.next("event"));
         let port = greeting["message"].as_str().unwrap().split(' ').find_map(|word| word.parse().ok()).unwrap();
         (server, port)
     }
 
+    /// Keeps its output flowing, for as long as it runs.
+    pub fn ignore_the_rest(&mut self) -> std::thread::JoinHandle<()> {
+        let mut out = std::fs::File::from(self.out.get_ref().as_fd().try_clone_to_owned().unwrap());
+        std::thread::spawn(move || drop(std::io::copy(&mut out, &mut std::io::sink())))
+    }
+
     pub fn next(&mut self, kind: &str) -> Value {
-        let mut lines = (&mut self.out).lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
-        lines.find(|line| line["type"] == kind).unwrap_or_else(|| panic!("the output ended with no {kind} line"))
+        let mut last = Value::Null;
+        for line in (&mut self.out).lines() {
+            last = serde_json::from_str(&line.unwrap()).unwrap();
+            if last["type"] == kind {
+                return last;
+            }
+        }
+        panic!("the output ended with no {kind} line, after {last}")
     }
 
     pub fn event(&mut self, kind: &str) -> Value {

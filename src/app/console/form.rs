@@ -12,10 +12,11 @@ use crate::{
         settings::{Field, Settings, fields},
     },
     counters::{accelerators, sysfs},
-    engine::{accelerator::Vendor, endpoint::PACKET_PREFIX},
+    engine::endpoint::PACKET_PREFIX,
     failure::{Failure, Result},
     text::Text,
     timeline::{host::HostHistory, inventory::PortFacts},
+    vendor::Vendor,
     widgets::form::{FormScene, Row},
 };
 

@@ -2,6 +2,8 @@
 
 mod fleet;
 mod form;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod keys;
 mod offer;
 mod replay;

@@ -7,9 +7,9 @@ use crate::{
     },
     engine::{
         ability::Ability,
-        accelerator::Vendor,
         endpoint::{PACKET_PREFIX, is_rdma},
     },
+    vendor::Vendor,
 };
 
 pub struct Offer<'a> {

@@ -11,11 +11,11 @@ use ratatui::{buffer::Buffer, layout::Rect, style::Color};
 
 use super::*;
 use crate::{
-    app::hub::Conclusions,
     counters::{
         cpu::{Core, CpuReading},
         sysfs::PortId,
     },
+    diagnosis::conclusions::Conclusions,
     engine::plan::{Plan, Test},
     failure::Failure,
     timeline::{

@@ -9,13 +9,13 @@ use crate::{
     app::{
         cli::{Output, ServeOptions},
         conductor, devices,
-        hub::Conclusions,
         request::Request,
         serving,
         signals::Endings,
         system_failure, write_out,
     },
     counters::{catalogue::Severity, port::PortReading},
+    diagnosis::conclusions::Conclusions,
     engine::{
         endpoint::is_rdma,
         placement::Placement,

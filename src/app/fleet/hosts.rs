@@ -100,7 +100,7 @@ fn words(line: &str) -> Vec<String> {
     all.filter(|(place, word)| *place == 0 || !is_setting(word)).map(|(_, word)| word.to_owned()).collect()
 }
 
-fn parse(text: &str, usual_port: u16) -> Fault<Vec<Member>> {
+pub fn parse(text: &str, usual_port: u16) -> Fault<Vec<Member>> {
     let (mut members, mut seen, mut mentions) = (Vec::new(), HashSet::new(), 0);
     for (index, line) in text.trim_start_matches('\u{feff}').replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
         let place = |why: String| {

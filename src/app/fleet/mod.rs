@@ -2,7 +2,7 @@
 
 pub mod agent;
 mod coordinator;
-mod hosts;
+pub mod hosts;
 mod launch;
 mod rails;
 

@@ -4,10 +4,11 @@ use clap::Args;
 
 use crate::{
     engine::{
-        accelerator::{Accelerator, Choice, CudaMemory, Vendor},
+        accelerator::{Accelerator, Choice, CudaMemory},
         rules::{exclude, require},
     },
     failure::Result,
+    vendor::Vendor,
 };
 
 const HEADING: &str = "Device memory";

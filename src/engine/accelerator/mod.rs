@@ -15,18 +15,11 @@ use crate::{
     failure::{Failure, Result},
     text::Text,
     units,
+    vendor::Vendor,
 };
 
 /// Allocations are whole pages of the largest kind, since dma-buf exports nothing less.
 const PAGE: usize = 2 << 20;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vendor {
-    Cuda,
-    Rocm,
-    Neuron,
-    Habana,
-}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
 pub enum CudaMemory {
@@ -79,8 +72,6 @@ pub struct DeviceBuffer {
 }
 
 impl Vendor {
-    pub const ALL: [Self; 4] = [Self::Cuda, Self::Rocm, Self::Neuron, Self::Habana];
-
     /// The names of its library, and what brings it.
     pub fn library(self) -> (&'static [&'static str], &'static str) {
         match self {
@@ -95,12 +86,6 @@ impl Vendor {
 
     pub fn is_installed(self) -> bool {
         foreign::load(self.library().0).is_ok()
-    }
-}
-
-impl fmt::Display for Vendor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(["CUDA", "ROCm", "Neuron", "Habana"][*self as usize])
     }
 }
 

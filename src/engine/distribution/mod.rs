@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 /// About 73 minutes. A longer sample counts in the last bucket, and stays exact in the maximum and the mean.
 const HIGHEST_NANOS: u64 = 1 << 42;
 
+/// More than our own recorders have together. A peer can make up any number of them.
+const MOST_BUCKETS: usize = 1 << 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 struct Moments {
     count: u64,
@@ -150,6 +153,15 @@ impl Distribution {
             kept.1 = kept.1.saturating_add(if next.0 == kept.0 { next.1 } else { 0 });
             next.0 == kept.0
         });
+        if self.buckets.len() > MOST_BUCKETS {
+            self.buckets = self.rebinned(Recorder::fine()).buckets;
+        }
+    }
+
+    fn rebinned(&self, mut recorder: Recorder) -> Self {
+        // A recorder adds without a check, and this many counts of this size cannot overflow.
+        self.buckets.iter().for_each(|(nanos, count)| recorder.record(*nanos, (*count).min(1 << 42)));
+        recorder.take()
     }
 
     /// The smallest sample that `share` of all samples do not exceed.
@@ -194,9 +206,7 @@ impl FromIterator<u64> for Distribution {
 impl Distribution {
     /// As an engine publishes an interval.
     pub fn coarsened(&self) -> Self {
-        let mut recorder = Recorder::coarse();
-        self.buckets.iter().for_each(|(nanos, count)| recorder.record(*nanos, *count));
-        recorder.take()
+        self.rebinned(Recorder::coarse())
     }
 }
 
@@ -221,6 +231,17 @@ mod tests {
     fn a_sample_past_the_last_bucket_stays_exact() {
         let summary = [5, 1 << 50].into_iter().collect::<Distribution>().summary().unwrap();
         assert_eq!(summary.max, 1 << 50);
+    }
+
+    #[test]
+    fn buckets_that_a_peer_made_up_do_not_pile_up() {
+        let mut merged = Distribution::default();
+        for first in [0, 1 << 20, 1 << 21] {
+            let moments = Moments { count: 50_000, ..Moments::default() };
+            merged.merge(&Distribution { moments, buckets: (first..first + 50_000).map(|nanos| (nanos, 1)).collect() });
+        }
+        assert!(merged.buckets.len() <= MOST_BUCKETS);
+        assert_eq!(merged.buckets.iter().map(|(_, count)| count).sum::<u64>(), 150_000);
     }
 
     #[test]

@@ -18,13 +18,14 @@ use super::{
 };
 use crate::{
     engine::{
-        accelerator::{Accelerator, CudaMemory, DeviceBuffer, Vendor},
+        accelerator::{Accelerator, CudaMemory, DeviceBuffer},
         cipher::{Cipher, Secret},
         keys::random_bytes,
         memory::Memory,
         worker::{Assignment, BufferFacts},
     },
     failure::{Failure, Result},
+    vendor::Vendor,
 };
 
 const CONFIGURING_PATIENCE: Duration = Duration::from_secs(2);

@@ -20,7 +20,7 @@ use crate::{
         verbs::ControlQp,
     },
     failure::{Cause, Failure, Result},
-    peer::session::blocking,
+    peer::route::blocking,
 };
 
 /// A stock peer sleeps, calibrates its clock and registers memory between two exchanges.

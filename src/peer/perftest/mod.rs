@@ -1,5 +1,7 @@
 //! perftest's script, from either side. It has no framing: both sides must take the same steps.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod line;
 mod negotiation;
 mod records;
@@ -16,7 +18,7 @@ use self::{
 use super::{
     agreement::mismatch,
     greeting::{Greeting, perftest_version},
-    session::Target,
+    route::Target,
 };
 use crate::{
     engine::{

@@ -37,9 +37,13 @@ impl Metrics {
         self.state().apply(entry);
     }
 
+    pub fn text(&self) -> String {
+        exposition::text(&self.state())
+    }
+
     fn answer(&self, request: &Request<Incoming>) -> Response<Full<Bytes>> {
         let (status, text) = match request.uri().path() {
-            "/metrics" => (StatusCode::OK, exposition::text(&self.state())),
+            "/metrics" => (StatusCode::OK, self.text()),
             _ => (StatusCode::NOT_FOUND, "The metrics are at /metrics\n".to_owned()),
         };
         let mut response = Response::new(Full::from(text));
