@@ -6,8 +6,9 @@ use crate::failure::Result;
 /// The most completions or arrivals that one poll returns.
 pub const POLL_BATCH: usize = 64;
 
-/// Travels with a signalled request and comes back with its completion.
+/// Travels with a signalled request and comes back with its completion. It is laid out as its id is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
 pub struct Ticket {
     pub lane: u16,
     /// How many messages it completes. Zero marks a transport's own request.
@@ -52,6 +53,12 @@ pub trait Transport {
 
     /// Posts `messages`, the last one signalled if there is a ticket. Part of a list may wait for `flush`.
     fn post(&mut self, lane: usize, messages: u32, ticket: Option<Ticket>) -> Result<()>;
+
+    /// Posts the ticket's messages `times` over, with the last of each group signalled.
+    #[inline(always)]
+    fn post_groups(&mut self, ticket: Ticket, times: u32) -> Result<()> {
+        (0..times).try_for_each(|_| self.post(ticket.lane.into(), ticket.messages.into(), Some(ticket)))
+    }
 
     fn flush(&mut self, lane: usize) -> Result<()>;
 

@@ -10,6 +10,7 @@ use crate::{
 const STRAGGLER_NANOS: u64 = SECOND / 4;
 
 impl<T: Transport, C: Clock> Loops<'_, T, C> {
+    #[inline(never)]
     pub(super) fn stream(&mut self) -> Result<()> {
         let (plan, messages) = (self.plan, self.run.length.messages().unwrap_or(u64::MAX));
         let moderation = plan.moderation(self.run.size);
@@ -59,17 +60,11 @@ impl<T: Transport, C: Clock> Loops<'_, T, C> {
     /// Requests that were posted together and completed together are recorded in one step.
     #[inline(always)]
     fn count_completions(&mut self, window: &mut Window, now: u64) {
-        let (mut posted, mut alike) = (0, 0);
-        for &ticket in &self.completions {
-            let stamp = window.complete(ticket);
-            if stamp != posted && alike > 0 {
-                self.meter.record(now.saturating_sub(posted), std::mem::take(&mut alike));
-            }
-            (posted, alike) = (stamp, alike + 1);
-            self.meter.completed(ticket.lane.into(), ticket.messages.into(), now);
-        }
-        if alike > 0 {
-            self.meter.record(now.saturating_sub(posted), alike);
+        for alike in self.completions.chunk_by(|first, second| u64::from(*first) == u64::from(*second)) {
+            let (ticket, times) = (alike[0], alike.len() as u64);
+            let posted = window.complete(ticket, times as u32);
+            self.meter.completed(ticket.lane.into(), u64::from(ticket.messages) * times, now);
+            self.meter.record(now.saturating_sub(posted), times);
         }
     }
 

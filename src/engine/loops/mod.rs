@@ -1,9 +1,10 @@
-//! The timed loops, one set for every transport. Once the clock runs they never allocate, lock, divide or log.
+//! The timed loops, one set for every transport. Once the clock runs they never allocate, lock or log.
 
 mod bandwidth;
 mod bursts;
 mod latency;
 mod pacer;
+mod stamps;
 #[cfg(test)]
 mod tests;
 mod window;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::stamps::Stamps;
 use crate::{
     engine::{
         clock::Clock,
@@ -13,10 +14,24 @@ use crate::{
 #[derive(Clone, Copy)]
 struct Lane {
     unposted: u64,
-    in_flight: u32,
+    /// Free slots in its send queue.
+    room: u32,
     /// Posted since the last signalled request.
     unsignalled: u32,
     is_ready: bool,
+}
+
+impl Lane {
+    /// Only a lane's very last list may be short.
+    #[inline(always)]
+    fn next_list(&self, list: u32) -> u64 {
+        self.unposted.min(list.into())
+    }
+
+    #[inline(always)]
+    fn can_post(&self, list: u32) -> bool {
+        self.unposted > 0 && u64::from(self.room) >= self.next_list(list)
+    }
 }
 
 pub struct Window {
@@ -26,28 +41,24 @@ pub struct Window {
     depth: u32,
     moderation: u32,
     list: u32,
-    /// When each signalled request in flight was posted.
-    stamps: Vec<u64>,
-    free_stamps: Vec<u32>,
+    stamps: Stamps,
 }
 
 impl Window {
     pub fn new(lanes: usize, messages: u64, depth: u32, moderation: u32, list: u32) -> Self {
-        let most_signalled = lanes * depth as usize;
         Self {
-            lanes: vec![Lane { unposted: messages, in_flight: 0, unsignalled: 0, is_ready: true }; lanes],
+            lanes: vec![Lane { unposted: messages, room: depth, unsignalled: 0, is_ready: true }; lanes],
             ready: (0..lanes).map(|lane| lane as u16).collect(),
             depth,
             moderation,
             list,
-            stamps: Vec::with_capacity(most_signalled),
-            free_stamps: Vec::with_capacity(most_signalled),
+            stamps: Stamps::new(lanes * depth as usize),
         }
     }
 
     #[inline(always)]
     pub fn awaits_completions(&self) -> bool {
-        self.stamps.len() > self.free_stamps.len()
+        !self.stamps.is_empty()
     }
 
     #[inline(always)]
@@ -84,96 +95,70 @@ impl Window {
     ) -> Result<u64> {
         let mut posted = 0;
         for _ in 0..self.ready.len() {
-            let index = self.ready[0];
-            let mut lane = self.lanes[usize::from(index)];
-            if allowance - posted < lane.unposted.min(self.list.into()) {
+            let Some(index) = self.ready.pop_front() else { break };
+            let lane = &self.lanes[usize::from(index)];
+            if allowance - posted < lane.next_list(self.list) {
+                self.ready.push_front(index);
                 break;
             }
-            let room = (self.depth - lane.in_flight).min(transport.credit(index.into()));
-            let burst = self.whole_lists(u64::from(room).min(allowance - posted), lane.unposted);
+            let room = u64::from(lane.room.min(transport.credit(index.into()))).min(allowance - posted);
+            let burst = if lane.unposted <= room { lane.unposted as u32 } else { room as u32 / self.list * self.list };
             if posted > 0 {
                 now = clock.now();
             }
-            self.post(transport, now, index, &mut lane, burst)?;
+            self.post(transport, now, index, burst)?;
             posted += u64::from(burst);
-            lane.is_ready = self.can_post(&lane);
-            self.lanes[usize::from(index)] = lane;
-            self.ready.pop_front();
-            if lane.is_ready {
-                self.ready.push_back(index);
-            }
         }
         Ok(posted)
     }
 
     #[inline(always)]
-    fn can_post(&self, lane: &Lane) -> bool {
-        lane.unposted > 0 && u64::from(self.depth - lane.in_flight) >= lane.unposted.min(self.list.into())
-    }
-
-    /// Only a lane's very last list may be short.
-    #[inline(always)]
-    fn whole_lists(&self, room: u64, unposted: u64) -> u32 {
-        if unposted <= room || self.list == 1 {
-            return unposted.min(room) as u32;
-        }
-        let mut burst = 0;
-        while u64::from(burst + self.list) <= room {
-            burst += self.list;
-        }
-        burst
-    }
-
-    #[inline(always)]
-    fn post(
-        &mut self,
-        transport: &mut impl Transport,
-        now: u64,
-        index: u16,
-        lane: &mut Lane,
-        burst: u32,
-    ) -> Result<()> {
+    fn post(&mut self, transport: &mut impl Transport, now: u64, index: u16, burst: u32) -> Result<()> {
+        let (lane, moderation) = (&mut self.lanes[usize::from(index)], self.moderation);
         lane.unposted -= u64::from(burst);
-        lane.in_flight += burst;
+        lane.room -= burst;
+        lane.is_ready = lane.can_post(self.list);
+        if lane.is_ready {
+            self.ready.push_back(index);
+        }
+        let mut ticket = |messages: u32, holders: u32| Ticket {
+            lane: index,
+            messages: messages as u16,
+            stamp: self.stamps.keep(now, holders),
+        };
         let mut left = burst;
-        while left > 0 {
-            let group = left.min(self.moderation - lane.unsignalled);
-            left -= group;
-            lane.unsignalled += group;
+        if lane.unsignalled > 0 && lane.unsignalled + left >= moderation {
+            let rest_of_group = moderation - std::mem::take(&mut lane.unsignalled);
+            transport.post(index.into(), rest_of_group, Some(ticket(moderation, 1)))?;
+            left -= rest_of_group;
+        }
+        if left >= moderation {
+            let groups = left / moderation;
+            transport.post_groups(ticket(moderation, groups), groups)?;
+            left %= moderation;
+        }
+        if left > 0 {
+            lane.unsignalled += left;
             // Unsignalled requests hold their slots, so they must never leave less room than the next list needs.
-            let would_stick = left == 0 && (lane.unposted == 0 || self.depth - lane.unsignalled < self.list);
-            let signalled = lane.unsignalled == self.moderation || would_stick;
-            if signalled {
-                let ticket = Ticket { lane: index, messages: lane.unsignalled as u16, stamp: self.stamp(now) };
-                lane.unsignalled = 0;
-                transport.post(index.into(), group, Some(ticket))?;
-            } else {
-                transport.post(index.into(), group, None)?;
-            }
+            let would_stick = lane.unposted == 0 || self.depth - lane.unsignalled < self.list;
+            transport.post(
+                index.into(),
+                left,
+                would_stick.then(|| ticket(std::mem::take(&mut lane.unsignalled), 1)),
+            )?;
         }
         transport.flush(index.into())
     }
 
+    /// Frees the slots of `times` completions with this ticket, and returns when they were posted.
     #[inline(always)]
-    fn stamp(&mut self, now: u64) -> u32 {
-        let Some(stamp) = self.free_stamps.pop() else {
-            self.stamps.push(now);
-            return self.stamps.len() as u32 - 1;
-        };
-        self.stamps[stamp as usize] = now;
-        stamp
-    }
-
-    /// Frees the ticket's slots, and returns when it was posted.
-    #[inline(always)]
-    pub fn complete(&mut self, ticket: Ticket) -> u64 {
-        let index = usize::from(ticket.lane);
-        self.lanes[index].in_flight -= u32::from(ticket.messages);
-        if !self.lanes[index].is_ready && self.can_post(&self.lanes[index]) {
-            self.lanes[index].is_ready = true;
+    pub fn complete(&mut self, ticket: Ticket, times: u32) -> u64 {
+        let lane = &mut self.lanes[usize::from(ticket.lane)];
+        lane.room += u32::from(ticket.messages) * times;
+        if !lane.is_ready && lane.can_post(self.list) {
+            lane.is_ready = true;
             self.ready.push_back(ticket.lane);
         }
-        self.free_stamps.push(ticket.stamp);
-        self.stamps[ticket.stamp as usize]
+        self.stamps.take(ticket.stamp, times)
     }
 }

@@ -39,7 +39,15 @@ impl Queues {
 
     /// Polls the queues in turn, up to the first that has something.
     #[inline(always)]
-    pub fn poll<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<(), PollError> {
+    pub fn poll<const RECEIVES: bool>(&mut self, each: impl FnMut(Completion)) -> Result<(), PollError> {
+        if let [only] = &mut self.all[..] {
+            return only.poll::<RECEIVES>(each).map(drop);
+        }
+        self.poll_in_turn::<RECEIVES>(each)
+    }
+
+    #[inline(never)]
+    fn poll_in_turn<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<(), PollError> {
         for _ in 0..self.all.len() {
             self.next = if self.next + 1 < self.all.len() { self.next + 1 } else { 0 };
             if self.all[self.next].poll::<RECEIVES>(&mut each)? > 0 {
@@ -140,6 +148,16 @@ impl Transport for Channel {
             credits.spend(lane, messages);
         }
         let posted = self.senders[lane].post(messages, ticket.map(u64::from));
+        self.posted(posted)
+    }
+
+    #[inline(always)]
+    fn post_groups(&mut self, ticket: Ticket, times: u32) -> Result<()> {
+        let (lane, messages) = (usize::from(ticket.lane), u32::from(ticket.messages));
+        if let Some(credits) = &mut self.credits {
+            credits.spend(lane, messages * times);
+        }
+        let posted = self.senders[lane].post_groups(messages, ticket.into(), times);
         self.posted(posted)
     }
 

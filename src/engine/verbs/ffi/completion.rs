@@ -1,10 +1,10 @@
 //! Completion queues, polled through the extended interface where the device has it, and their events.
 
-use std::{io, os::fd::BorrowedFd, ptr, sync::Arc, time::Duration};
+use std::{ffi::c_int, io, os::fd::BorrowedFd, ptr, sync::Arc, time::Duration};
 
 use rdma_sys::*;
 
-use super::{Owned, Parent, Plain, destructor, domain::Domain, extended::verb, status};
+use super::{Owned, Parent, Plain, destructor, domain::Domain, extended::verb, status, unsupported};
 use crate::engine::{transport::POLL_BATCH, wait_readable};
 
 /// The fields after `id` are read only for a receive.
@@ -50,13 +50,16 @@ impl Events {
 
 pub struct CompletionQueue {
     pub(super) cq: Arc<Owned<ibv_cq>>,
+    /// The queue and its provider's `ibv_poll_cq`, which would take four dependent loads to look up.
+    raw: *mut ibv_cq,
+    classic_poll: unsafe extern "C" fn(*mut ibv_cq, c_int, *mut ibv_wc) -> c_int,
     pub is_extended: bool,
     /// Soft-RoCE's provider loses a completion when a batch runs off the end of the queue, so it gets none.
     batches: bool,
     scratch: Box<[ibv_wc]>,
 }
 
-// SAFETY: the scratch entries hold no pointers.
+// SAFETY: the only pointer leads to the queue that this holds.
 unsafe impl Send for CompletionQueue {}
 
 impl CompletionQueue {
@@ -93,7 +96,9 @@ impl CompletionQueue {
         };
         let cq = Owned::new(cq, destructor!(ibv_destroy_cq), parents)?;
         let scratch = (0..POLL_BATCH).map(|_| ibv_wc::zeroed()).collect();
-        Ok(Self { cq, is_extended, batches: !domain.device.is_soft_roce, scratch })
+        // SAFETY: the context is open.
+        let classic_poll = unsafe { (*context).ops.poll_cq }.ok_or_else(unsupported)?;
+        Ok(Self { raw: cq.raw(), classic_poll, cq, is_extended, batches: !domain.device.is_soft_roce, scratch })
     }
 
     pub fn with_batch(mut self, most: Option<usize>) -> Self {
@@ -114,7 +119,7 @@ impl CompletionQueue {
             return self.poll_extended::<RECEIVES>(each);
         }
         // SAFETY: the queue is live, and the scratch array has that many entries.
-        let count = unsafe { ibv_poll_cq(self.cq.raw(), self.scratch.len() as i32, self.scratch.as_mut_ptr()) };
+        let count = unsafe { (self.classic_poll)(self.raw, self.scratch.len() as i32, self.scratch.as_mut_ptr()) };
         let count = usize::try_from(count).map_err(|_| PollError::Broken)?;
         for wc in &self.scratch[..count] {
             if wc.status != ibv_wc_status::IBV_WC_SUCCESS {
@@ -129,7 +134,7 @@ impl CompletionQueue {
 
     #[inline(always)]
     fn poll_extended<const RECEIVES: bool>(&mut self, mut each: impl FnMut(Completion)) -> Result<usize, PollError> {
-        let cq: *mut ibv_cq_ex = self.cq.raw().cast();
+        let cq: *mut ibv_cq_ex = self.raw.cast();
         let (mut count, most) = (0, self.scratch.len());
         // SAFETY: the queue was made as an extended one with these fields, and every started poll is ended.
         unsafe {

@@ -1,6 +1,6 @@
 //! Posts one QP's requests: prebuilt ones through `ibv_post_send`, or through `ibv_wr_*` where the QP has it.
 
-use std::{io, ptr};
+use std::{ffi::c_int, io, ptr};
 
 use rdma_sys::*;
 
@@ -88,8 +88,20 @@ pub struct Shape {
     pub lists_walk: bool,
 }
 
+/// A QP beside its provider's `ibv_post_send`, which would take three dependent loads to look up.
+#[derive(Clone, Copy)]
+struct Doorbell {
+    qp: *mut ibv_qp,
+    post: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> c_int,
+}
+
+extern "C" fn cannot_post(_: *mut ibv_qp, _: *mut ibv_send_wr, _: *mut *mut ibv_send_wr) -> c_int {
+    libc::EOPNOTSUPP
+}
+
 pub struct Sender {
     pub qp: Qp,
+    doorbell: Doorbell,
     extended: *mut ibv_qp_ex,
     vendor: *mut mlx5dv_qp_ex,
     stream: u16,
@@ -156,7 +168,10 @@ impl Sender {
             is_dc.then(|| unsafe { mlx5::mlx5dv_qp_ex_from_ibv_qp_ex(extended) }.ok()).flatten().unwrap_or_default();
         let signalled = Vec::with_capacity(shape.list);
         let whole_list = if qp.is_extended || shape.lists_walk || shape.list == 1 { 0 } else { shape.list as u32 };
+        // SAFETY: the QP and its context are live.
+        let post = unsafe { (*(*qp.qp.raw()).context).ops.post_send }.unwrap_or(cannot_post);
         Self {
+            doorbell: Doorbell { qp: qp.qp.raw(), post },
             qp,
             extended,
             vendor,
@@ -182,9 +197,6 @@ impl Sender {
     #[inline(always)]
     pub fn post(&mut self, messages: u32, id: Option<u64>) -> io::Result<()> {
         let Some(id) = id else { return self.post_alike(messages, 0, 0) };
-        if messages == self.whole_list && self.filled == 0 {
-            return self.post_whole_list(id);
-        }
         self.post_alike(messages - 1, 0, 0)?;
         self.post_alike(1, id, SIGNALLED)
     }
@@ -196,28 +208,49 @@ impl Sender {
             let posted = now();
             return self.post_alike(1, id, SIGNALLED).map(|()| posted);
         }
-        let (qp, request, mut refused) = (self.qp.qp.raw(), self.requests.as_mut_ptr(), ptr::null_mut());
+        let (Doorbell { qp, post }, request, mut refused) =
+            (self.doorbell, self.requests.as_mut_ptr(), ptr::null_mut());
         // SAFETY: the QP is live, and the request was built for the only slot.
         unsafe {
-            let post = (*(*qp).context).ops.post_send.ok_or(io::ErrorKind::Unsupported)?;
             ((*request).wr_id, (*request).send_flags) = (id, self.flags | SIGNALLED);
             let posted = now();
             status(post(qp, request, &mut refused)).map(|()| posted)
         }
     }
 
+    /// Does `times` over what `post` does with an `id`.
+    #[inline(always)]
+    pub fn post_groups(&mut self, messages: u32, id: u64, times: u32) -> io::Result<()> {
+        if messages == self.whole_list && self.filled == 0 {
+            return self.post_whole_lists(id, times);
+        }
+        if messages == 1 && self.shape.list == 1 {
+            return self.post_alike(times, id, SIGNALLED);
+        }
+        for _ in 0..times {
+            self.post(messages, Some(id))?;
+        }
+        Ok(())
+    }
+
     /// The usual list: prebuilt, with its last request signalled.
     #[inline(always)]
-    fn post_whole_list(&mut self, id: u64) -> io::Result<()> {
-        let first = self.requests.as_mut_ptr();
+    fn post_whole_lists(&mut self, id: u64, times: u32) -> io::Result<()> {
+        let (first, Doorbell { qp, post }) = (self.requests.as_mut_ptr(), self.doorbell);
+        let (mut refused, mut code) = (ptr::null_mut(), 0);
         // SAFETY: the QP is live, and the chain has `shape.list` requests.
         unsafe {
             let last = first.add(self.shape.list - 1);
             ((*last).wr_id, (*last).send_flags) = (id, self.flags | SIGNALLED);
-            let posted = ibv_post_send(self.qp.qp.raw(), first, &mut ptr::null_mut());
+            for _ in 0..times {
+                code = post(qp, first, &mut refused);
+                if code != 0 {
+                    break;
+                }
+            }
             ((*last).wr_id, (*last).send_flags) = (0, self.flags);
-            status(posted)
         }
+        status(code)
     }
 
     #[inline(always)]
@@ -231,26 +264,35 @@ impl Sender {
         }
     }
 
-    #[inline(always)]
+    /// Not inlined, so that its few values have the registers to themselves.
+    #[inline(never)]
     fn post_singly<const REMOTE: bool>(&mut self, messages: u32, id: u64, signal: u32) -> io::Result<()> {
-        let (qp, request, piece) = (self.qp.qp.raw(), self.requests.as_mut_ptr(), self.pieces.as_mut_ptr());
-        let (walk, source, target, mut offset) =
-            (self.shape.walk, self.source.address, self.target.address, self.offset);
+        let (Doorbell { qp, post }, request, piece) =
+            (self.doorbell, self.requests.as_mut_ptr(), self.pieces.as_mut_ptr());
+        let (stride, first) = (self.shape.walk.stride as u64, self.source.address);
+        let (end, to_remote) = (first + stride * self.shape.walk.slots as u64, self.target.address.wrapping_sub(first));
+        let (mut address, mut bytes_left) = (first + self.offset as u64, u64::from(messages) * stride);
         let mut refused = ptr::null_mut();
         // SAFETY: the request and its piece exist, and atomics keep their address where reads and writes do.
         unsafe {
-            let post = (*(*qp).context).ops.post_send.ok_or(io::ErrorKind::Unsupported)?;
             ((*request).wr_id, (*request).send_flags) = (id, self.flags | signal);
-            for _ in 0..messages {
-                (*piece).addr = source + offset as u64;
-                if REMOTE {
-                    (*request).wr.rdma.remote_addr = target.wrapping_add(offset as u64);
+            while bytes_left > 0 {
+                let stop = end.min(address + bytes_left);
+                bytes_left -= stop - address;
+                while address != stop {
+                    (*piece).addr = address;
+                    if REMOTE {
+                        (*request).wr.rdma.remote_addr = address.wrapping_add(to_remote);
+                    }
+                    status(post(qp, request, &mut refused))?;
+                    address += stride;
                 }
-                status(post(qp, request, &mut refused))?;
-                offset = walk.after(offset);
+                if address == end {
+                    address = first;
+                }
             }
         }
-        self.offset = offset;
+        self.offset = (address - first) as usize;
         Ok(())
     }
 
@@ -292,10 +334,10 @@ impl Sender {
     /// Rings the doorbell for the part of a list that is ready.
     #[inline(always)]
     pub fn flush(&mut self) -> io::Result<()> {
-        let (filled, first) = (std::mem::take(&mut self.filled), self.requests.as_mut_ptr());
-        if filled == 0 {
+        if self.filled == 0 {
             return Ok(());
         }
+        let (filled, first) = (std::mem::take(&mut self.filled), self.requests.as_mut_ptr());
         // SAFETY: an extended batch is open while `filled` is above zero; a classic one lies inside the vector.
         unsafe {
             if !self.extended.is_null() {
