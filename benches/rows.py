@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import shlex
 import subprocess
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pathlib import Path
 from statistics import median
 
 import console
+import serving
 from programs import BANDWIDTH, LAB, MAX_US, MPPS, TYPICAL_US, Rig, Unavailable, iperf3_gbps, last_result, output, perftest_rows
 
 SMALL_WRITES = "write-bw -s 2 -D 1"
@@ -67,13 +69,13 @@ def message_rates(rig: Rig, rounds: int, post_list: int) -> list[float]:
 def rate(rig: Rig, rounds: int) -> list[Figure]:
     ours, bare, perftest = message_rates(rig, rounds, 1)
     name = "2-byte writes, posted singly"
-    return [at_least(0.7, name, "Mpps", ours, "bare loop", bare), Figure(name, "Mpps", ours, "perftest", perftest)]
+    return [at_least(0.85, name, "Mpps", ours, "bare loop", bare), Figure(name, "Mpps", ours, "perftest", perftest)]
 
 
 def lists(rig: Rig, rounds: int) -> list[Figure]:
     ours, bare, perftest = message_rates(rig, rounds, 32)
     name = "2-byte writes, `-l 32`"
-    return [Figure(name, "Mpps", ours, "bare loop", bare), at_least(1, name, "Mpps", ours, "perftest", perftest)]
+    return [at_least(0.85, name, "Mpps", ours, "bare loop", bare), at_least(1, name, "Mpps", ours, "perftest", perftest)]
 
 
 def latency(rig: Rig, rounds: int) -> list[Figure]:
@@ -218,7 +220,7 @@ def drop_in(rig: Rig, rounds: int) -> list[Figure]:
         lambda: rig.perftest(f"ib_write_bw {rated}")[MPPS],
     )
     name = "2-byte writes as `ib_write_bw`"
-    return [*figures, at_least(0.7, name, "Mpps", own, "bare loop", bare), Figure(name, "Mpps", own, "perftest", theirs)]
+    return [*figures, at_least(0.85, name, "Mpps", own, "bare loop", bare), Figure(name, "Mpps", own, "perftest", theirs)]
 
 
 def synthetic_tree(root: Path, devices: int) -> Path:
@@ -267,6 +269,36 @@ def fleet(rig: Rig, rounds: int) -> list[Figure]:
     ]
 
 
+def server(rig: Rig, rounds: int) -> list[Figure]:
+    """One round: it takes minutes."""
+    program = [*rig.on_refnic(), rig.binary]
+    tests = ["write-bw -q 4", "read-lat", "send-bw -d tcp -b", "write-bw -d tcp --verify -q 2 --threads 2 -e"]
+
+    def client(port: str, number: int) -> list[str]:
+        return [*program, "run", *tests[number % len(tests)].split(), "127.0.0.1", "-p", port, "-n", "50", "--plain"]
+
+    with serving.capped_server(program) as crowded:
+        waits = asyncio.run(serving.crowd(crowded.port, 250, client(crowded.port, 0)))
+        peak_mb = crowded.megabytes("VmHWM")
+    with serving.capped_server(program) as used:
+        holdings = [used.holdings()]
+        for first, last in [(0, 100), (100, 1000)]:
+            for number in range(first, last):
+                output(client(used.port, number))
+            holdings.append(used.holdings())
+    (start_mb, start_threads, start_files), (early_mb, _, _), (megabytes, thread_count, files) = holdings
+    return [
+        at_most(1, "Of 1,000 strangers, the longest wait of a garbled or terabyte one", "s", max(waits["garbled"], waits["terabyte"]), "the goal", 1),
+        at_most(1.1, "The same, of an idle or cut-short one", "s", max(waits["idle"], waits["cut short"]), "the time limit", 5),
+        at_most(1, "A whole real test among them", "s", waits["real"], "the goal", 1),
+        at_most(1, "The server's peak memory meanwhile", "MB", peak_mb, "its cap", serving.CAP_MB),
+        Figure("Its memory after 1,000 real tests", "MB", megabytes, "before any", start_mb),
+        at_most(1.1, "The same", "MB", megabytes, "after 100", early_mb),
+        at_most(1, "Its threads after them", "", thread_count, "before any", start_threads),
+        at_most(1, "Its descriptors after them", "", files, "before any", start_files),
+    ]
+
+
 def lab(rig: Rig, rounds: int) -> list[Figure]:
     rxe_lab = str(LAB / "rxe-lab")
     prepared = subprocess.run([rxe_lab, "--prepare"], stderr=subprocess.PIPE, text=True, check=False)
@@ -311,5 +343,6 @@ ROWS: dict[str, Callable[[Rig, int], list[Figure]]] = {
     "watch": watching,
     "recording": recording,
     "fleet": fleet,
+    "server": server,
     "lab": lab,
 }

@@ -74,6 +74,15 @@ fn srun_launches_the_jobs_nodes_and_the_slow_one_is_named() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn the_readmes_command_runs_in_a_job() {
+    let line = include_str!("../README.md").lines().find_map(|line| line.strip_prefix("rdmascope fleet")).unwrap();
+    let script = format!("start_slurm; salloc -N2 env LD_PRELOAD={} $R fleet{line}", support::REFNIC.display());
+    let Some(ran) = in_cluster("slurmctld slurmd srun", &script) else { return };
+    assert!(ran.code == 0 && ran.out.contains("refnic0") && ran.out.contains("2 pairs"), "{}{}", ran.out, ran.err);
+}
+
+#[test]
 fn an_unreachable_host_and_one_that_dies_are_marked_and_the_rest_finish() {
     for (launcher, programs, before) in
         [("ssh", "ip", ""), ("mpirun", "mpirun", ""), ("srun", "slurmd srun", "start_slurm")]

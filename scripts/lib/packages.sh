@@ -46,7 +46,10 @@ packages_for() {
     *:memcheck) echo valgrind ;;
     apt:fuzz) echo g++ ;;
     dnf:fuzz) echo gcc-c++ ;;
-    apt:package) echo dpkg-dev rpm binutils ;;
+    apt:deb) echo binutils dpkg-dev ;;
+    apt:rpm) echo binutils rpm ;;
+    dnf:rpm) echo binutils rpm-build ;;
+    *:tar) echo binutils ;;
     apt:capture) echo tmux python3-pil python3-pyte fonts-dejavu-core ;;
     apt:lab) if host_suits_lab; then echo qemu-system-x86 busybox-static cpio kmod xz-utils iproute2; fi ;;
     esac
@@ -59,7 +62,7 @@ is_installed() {
     esac
 }
 
-# Installs what is missing for these purposes: build, test, bench, memcheck, fuzz, package, capture, lab.
+# Installs what is missing for these purposes: build, test, bench, memcheck, fuzz, deb, rpm, tar, capture, lab.
 install_packages() {
     local manager purpose package missing=()
     if has apt-get; then
