@@ -43,7 +43,8 @@ pub fn clients(scene: &Scene<'_>, frame: Frame<'_>) {
     let connected = clients.iter().filter(|client| client.timeline.run_span.1.is_none()).count();
     let (inside, buffer) = frame.open("Clients", &[(format!("{connected} connected"), theme.muted())], &[]);
     if clients.is_empty() {
-        return placeholder(buffer, inside, "Nobody yet", theme);
+        let listening = scene.timeline.notices.iter().rfind(|notice| notice.kind == Some(NoticeKind::Listening));
+        return placeholder(buffer, inside, listening.map_or("Nobody yet", |notice| &notice.message), theme);
     }
     let width = usize::from(inside.width).saturating_sub(28);
     let line = |ClientRow { number, timeline, is_shown }: &ClientRow<'_>| {
