@@ -1,5 +1,6 @@
 //! The manual's commands, run as written, and its links.
-#![cfg(all(test, target_arch = "x86_64"))]
+#![cfg(target_arch = "x86_64")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 

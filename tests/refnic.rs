@@ -1,5 +1,6 @@
 //! Known answers, on the reference NIC.
-#![cfg(all(test, target_arch = "x86_64"))]
+#![cfg(target_arch = "x86_64")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 

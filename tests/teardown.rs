@@ -1,5 +1,6 @@
 //! Runs that end early, on the stand-in NICs. `scripts/memcheck` repeats them under valgrind.
-#![cfg(all(test, target_arch = "x86_64"))]
+#![cfg(target_arch = "x86_64")]
+#![allow(clippy::unwrap_used, reason = "a test fails by panicking")]
 
 mod support;
 
