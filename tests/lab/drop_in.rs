@@ -86,6 +86,7 @@ fn layout(text: &str) -> Vec<String> {
     for line in banner.chain(all.iter().skip(title - 1)).filter(|line| !is_notice(line)) {
         let is_figure =
             |word: &str| word.starts_with("0x") || word.trim_end_matches([',', '[', 'B', ']']).parse::<f64>().is_ok();
+        let line = line.split("\t\tLock-free").next().unwrap();
         // A figure is padded to a width, so the spaces behind it vary with it.
         let (mut masked, mut follows_figure) = (String::new(), false);
         for piece in line.split_inclusive([' ', '\t', '=']) {
@@ -100,7 +101,7 @@ fn layout(text: &str) -> Vec<String> {
         lines.push(match masked {
             _ if advice.iter().any(|words| line.contains(words)) => "advice".to_owned(),
             _ if line.contains("ibv_wr*") => "ibv_wr".to_owned(),
-            masked => masked.replace("[MB/", "[MiB/"),
+            masked => masked.replace("[MB/", "[MiB/").replace("\t\t     #", "\t\t   #"),
         });
     }
     // The lists of -H differ in length.

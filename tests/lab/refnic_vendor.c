@@ -659,6 +659,13 @@ int efadv_query_device(struct ibv_context *context, struct efadv_device_attr *at
 
 bool mlx5dv_is_supported(struct ibv_device *device) { return !is_efa(); }
 
+/* Has none of the capabilities that a caller may ask for. */
+int mlx5dv_query_device(struct ibv_context *context, struct mlx5dv_context *attr)
+{
+	attr->flags = attr->comp_mask = 0;
+	return is_efa() ? EOPNOTSUPP : 0;
+}
+
 /* Says yes to every capability, and allows 2^4 reads on DC. */
 int mlx5dv_devx_general_cmd(struct ibv_context *context, const void *in, size_t in_size, void *out, size_t size)
 {
