@@ -8,26 +8,30 @@ use std::{path::Path, process::Command};
 
 use support::{Background, FAILING, LOOPNIC, REFGPU, REFNIC, Ran, VENDOR_NIC, command, number, program};
 
-/// Fails the first call of a run, then the second, and so on to the last. `expected` must be among the fatal ones.
+/// Fails each call of a run in turn. `expected` must be among the fatal ones.
 fn fail_each_call(nic: &Path, line: &str, expected: &str) {
     let (preload, mut fatal) = (format!("{} {}", FAILING.display(), nic.display()), Vec::new());
-    for call in 1.. {
-        let mut command = command(&format!("FAILING_CALL={call} {line} --json"));
-        let ran: Ran = command.env("LD_PRELOAD", &preload).env("LD_LIBRARY_PATH", &*REFGPU).output().unwrap().into();
-        let Some(name) = ran.err.lines().find_map(|line| line.strip_prefix("failing: ")) else {
-            assert_eq!(ran.result()["complete"], true);
-            break;
-        };
+    let run = |failing: &str| -> Ran {
+        let mut command = command(&format!("{failing} {line} --json"));
+        command.env("LD_PRELOAD", &preload).env("LD_LIBRARY_PATH", &*REFGPU).output().unwrap().into()
+    };
+    let whole = run("");
+    assert_eq!(whole.result()["complete"], true);
+    let calls: Vec<_> = whole.err.lines().filter_map(|line| line.strip_prefix("calling: ")).collect();
+    for (index, name) in calls.iter().enumerate() {
+        // Turns are counted for each function, as the two ends interleave their calls differently each time.
+        let turn = calls[..=index].iter().filter(|earlier| *earlier == name).count();
+        let ran = run(&format!("FAILING_CALL={name} FAILING_TURN={turn}"));
         // Some calls have an alternative, and then the run is a whole one.
         if ran.code == 0 {
-            assert_eq!(ran.result()["complete"], true, "{line}: call {call}, {name}");
+            assert_eq!(ran.result()["complete"], true, "{line}: {name} {turn}");
         } else {
-            assert!(ran.code == 1 && ran.err.contains("hint: "), "{line}: call {call}: {} {}", ran.code, ran.err);
-            fatal.push(name.to_owned());
+            assert!(ran.code == 1 && ran.err.contains("hint: "), "{line}: {name} {turn}: {} {}", ran.code, ran.err);
+            fatal.push(*name);
         }
     }
     println!("{line}: {} fatal calls", fatal.len());
-    assert!(expected.split(' ').all(|name| fatal.iter().any(|seen| seen == name)), "{line}: {fatal:?}");
+    assert!(expected.split(' ').all(|name| fatal.contains(&name)), "{line}: {fatal:?}");
 }
 
 #[test]

@@ -2,9 +2,10 @@
  * -Wl,-Bsymbolic, or the NIC's calls to itself would fail too.
  *
  *   cc -O2 -shared -fPIC -o failing.so failing.c
- *   FAILING_CALL=7 LD_PRELOAD="./failing.so ./refnic.so" rdmascope run write-bw
+ *   FAILING_CALL=ibv_modify_qp FAILING_TURN=3 LD_PRELOAD="./failing.so ./refnic.so" rdmascope run write-bw
  *
- *   FAILING_CALL   the set-up call with this number (from 1) fails, and its name goes to standard error
+ *   FAILING_CALL   the function that fails; without it, the name of each call goes to standard error
+ *   FAILING_TURN   which of its calls fails, from 1
  */
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -14,6 +15,7 @@
 #include <infiniband/verbs.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #undef ibv_query_port
 
@@ -21,9 +23,10 @@ static int fails(const char *name)
 {
 	static int calls;
 	const char *chosen = getenv("FAILING_CALL");
-	if (!chosen || __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED) != atoi(chosen))
+	if (!chosen)
+		return fprintf(stderr, "calling: %s\n", name), 0;
+	if (strcmp(name, chosen) || __atomic_add_fetch(&calls, 1, __ATOMIC_RELAXED) != atoi(getenv("FAILING_TURN")))
 		return 0;
-	fprintf(stderr, "failing: %s\n", name);
 	return errno = ENOMEM;
 }
 
