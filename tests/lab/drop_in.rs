@@ -7,7 +7,7 @@ use std::{
 };
 
 use crate::{
-    site::{OneShot, SITE, UNCALIBRATED, fresh_port, lab_only, on_core, shell},
+    site::{OneShot, SITE, UNCALIBRATED, fresh_port, lab_only, on_core, once_calibrated, shell},
     support::{
         BINARY, Ran, command, rows, run,
         scripted::{self, Channel},
@@ -65,7 +65,7 @@ fn meet(server: &str, client: &str, options: &str) -> [Ran; 2] {
         let is_uncalibrated = ends.iter().any(|end| end.err.contains(UNCALIBRATED));
         (!is_uncalibrated || ends.iter().all(|end| end.code == 0)).then_some(ends)
     };
-    let ends = std::iter::repeat_with(attempt).take(4).flatten().next().expect("perftest never calibrated its clock");
+    let ends = once_calibrated(attempt);
     for end in &ends {
         assert_eq!(end.code, 0, "{server} against {client} {options}\n{}{}{}", end.out, ends[0].err, ends[1].err);
     }

@@ -3,8 +3,8 @@
 use serde_json::Value;
 
 use crate::{
-    site::{OneShot, Ours, SITE, UNCALIBRATED, client_line, lab_only, shell},
-    support::{number, run},
+    site::{OneShot, Ours, SITE, UNCALIBRATED, client_line, lab_only, once_calibrated, shell},
+    support::{Ran, number, run},
 };
 
 const COUNT: u64 = 40;
@@ -56,6 +56,16 @@ fn assert_counted(result: &Value, streams: u64, case: &str) {
     assert!(number(&result["gbps"]) > 0.0, "{case}: {result}");
 }
 
+/// Our client's output and the stock server's.
+fn against_stock(test: &str, options: &str) -> [Ran; 2] {
+    once_calibrated(|| {
+        let server = OneShot::start(&format!("ib_{} {options}", test.replace('-', "_")));
+        let client = run(&client_line(server.port, &format!("{test} {options} --json")));
+        let server = server.finish();
+        ((client.code, server.code) == (0, 0) || !server.err.contains(UNCALIBRATED)).then_some([client, server])
+    })
+}
+
 #[test]
 #[ignore = "on_real_verbs runs it"]
 fn ours_against_ours() {
@@ -77,15 +87,7 @@ fn ours_against_the_stock_server() {
     for (test, options, streams, _) in CASES.iter().filter(|(.., stock_can)| *stock_can) {
         let case = format!("{test} {options} -n {COUNT}");
         println!("{case}");
-        let attempt = || {
-            let server = OneShot::start(&format!("ib_{} {options} -n {COUNT}", test.replace('-', "_")));
-            let ran = run(&client_line(server.port, &format!("{case} --json")));
-            (ran, server.finish())
-        };
-        let (ran, server) = std::iter::repeat_with(attempt)
-            .take(4)
-            .find(|(ran, server)| (ran.code, server.code) == (0, 0) || !server.err.contains(UNCALIBRATED))
-            .expect("perftest never calibrated its clock");
+        let [ran, server] = against_stock(test, &format!("{options} -n {COUNT}"));
         assert_eq!(server.code, 0, "{case}: {}{}{}", server.out, server.err, ran.err);
         assert_counted(&ran.result(), *streams, &case);
         assert_eq!(ran.lines("start")[0]["peer_program"], "perftest");
@@ -113,12 +115,10 @@ fn a_count_that_fits_no_queue_is_exact_over_rdma_cm() {
 #[test]
 #[ignore = "on_real_verbs runs it"]
 fn a_sweep_and_a_timed_run_follow_the_stock_script() {
-    let server = OneShot::start("ib_send_bw -c UD -a -n 5");
-    let sizes = run(&client_line(server.port, "send-bw -c UD -a -n 5 --json")).lines("result").len();
-    assert_eq!((sizes >= 10, server.finish().code), (true, 0));
-    let server = OneShot::start("ib_write_bw -D 1 -s 1024");
-    let result = run(&client_line(server.port, "write-bw -D 1 -s 1024 --json")).result();
-    assert!(server.finish().out.contains(&format!(" {} ", result["messages"])));
+    let [ran, server] = against_stock("send-bw", "-c UD -a -n 5");
+    assert_eq!((ran.lines("result").len() >= 10, server.code), (true, 0));
+    let [ran, server] = against_stock("write-bw", "-D 1 -s 1024");
+    assert!(server.out.contains(&format!(" {} ", ran.result()["messages"])));
 }
 
 #[test]
