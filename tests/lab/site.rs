@@ -131,14 +131,10 @@ pub fn fresh_port() -> u16 {
 /// On an emulated processor, perftest now and then fails to calibrate its clock, and says this.
 pub const UNCALIBRATED: &str = "Correlation coefficient";
 
-/// Repeats a run with perftest for as long as it gives nothing. Calibrations fail in spells, so the pauses grow.
+/// Repeats a run with perftest while it gives nothing, up to four times.
 #[track_caller]
-pub fn once_calibrated<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
-    let after_pause = |seconds| {
-        thread::sleep(Duration::from_secs(seconds));
-        attempt()
-    };
-    [0, 0, 1, 2, 4, 8, 15, 30].into_iter().find_map(after_pause).expect("perftest never calibrated its clock")
+pub fn once_calibrated<T>(attempt: impl FnMut() -> Option<T>) -> T {
+    std::iter::repeat_with(attempt).take(4).flatten().next().expect("perftest never calibrated its clock")
 }
 
 /// perftest fails to calibrate its clock while it shares a core with a polling peer, and the lab has only two. Our
